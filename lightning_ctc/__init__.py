@@ -1,0 +1,36 @@
+"""Domain adaptation for PyTorch Lightning that allows for a change in class balance."""
+
+from lightning_ctc import functional, metrics, priors
+from lightning_ctc.callbacks.adaptation import DomainAdaptation
+from lightning_ctc.callbacks.loss_monitor import LossMonitor
+from lightning_ctc.domain import Domain
+from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.cdan import CDAN
+from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.ctc import CTC
+from lightning_ctc.losses.dann import DANN
+from lightning_ctc.losses.mcc import MCC
+from lightning_ctc.losses.mmd import MMD
+from lightning_ctc.losses.multilinear import RandomizedMultilinearMap
+from lightning_ctc.priors.correction import PriorCorrection
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CDAN",
+    "CIC",
+    "CTC",
+    "DANN",
+    "MCC",
+    "MMD",
+    "AdaptationLoss",
+    "Context",
+    "Domain",
+    "DomainAdaptation",
+    "LossMonitor",
+    "PriorCorrection",
+    "RandomizedMultilinearMap",
+    "functional",
+    "metrics",
+    "priors",
+]

@@ -1,0 +1,1 @@
+"""The Lightning callbacks and their parts. Import them from ``lightning_ctc``."""

@@ -1,0 +1,40 @@
+"""Carries a callback's state from a spawned rank back to the process that called ``fit``."""
+
+import os
+import shutil
+import tempfile
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class Handoff:
+    """A private folder, named before the ranks start. Lightning itself returns only the model's weights."""
+
+    def __init__(self) -> None:
+        self._folder = Path(tempfile.gettempdir(), f"lightning-ctc-{uuid.uuid4().hex}")
+        self._owner = os.getpid()
+        weakref.finalize(self, _remove, self._folder, self._owner)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Handoff":
+        return Handoff()
+
+    def send(self, state: dict[str, Any]) -> None:
+        if os.getpid() != self._owner:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            torch.save(state, self._folder / "state.pt")
+
+    def receive(self) -> dict[str, Any] | None:
+        if not (self._folder / "state.pt").exists():
+            return None
+        state = torch.load(self._folder / "state.pt", weights_only=True)
+        shutil.rmtree(self._folder)
+        return state
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,28 @@
+"""Methods replaced on an instance for the length of one step."""
+
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    """Shadows methods in instances' ``__dict__``, and puts back exactly what was there.
+
+    Unlike a hook, this also catches ``module.forward(x)``, and ``torch.compile`` notices when it changes.
+    """
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[object, str, object]] = []
+
+    def set(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+        vars(owner)[name] = replacement
+
+    def undo(self) -> None:
+        while self._originals:
+            owner, name, original = self._originals.pop()
+            if original is _ABSENT:
+                del vars(owner)[name]
+            else:
+                vars(owner)[name] = original

@@ -1,0 +1,1 @@
+"""Plots, warnings, the HTML report, and what goes to wandb and TensorBoard."""

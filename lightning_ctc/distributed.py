@@ -1,0 +1,91 @@
+"""The global batch: every rank's rows, with gradients that DDP's averaging makes equal to one process's."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._tensors import scale_gradient
+
+__all__: list[str] = []
+
+_host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
+
+
+class Shard(NamedTuple):
+    """Where this rank's rows lie in the global batch, source rows first."""
+
+    source: slice
+    target: slice
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def sum_over_ranks(values: Tensor) -> Tensor:
+    dist.all_reduce(values)
+    return values
+
+
+def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), 0)
+
+
+def average_over_ranks(tensors: Sequence[Tensor]) -> None:
+    """Average in place, in one collective."""
+    if world_size() > 1 and tensors:
+        flat = sum_over_ranks(torch.cat([tensor.flatten() for tensor in tensors])) / world_size()
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shard | None]:
+    """Concatenate every rank's rows in rank order, in two collectives. Ranks may hold different numbers of rows."""
+    ranks = world_size()
+    if ranks == 1:
+        return source, target, None
+    rank = dist.get_rank()
+    counts = _exchange_counts([len(source.features), len(target.features)])
+    fields = {
+        (side, i): x for side, domain in enumerate((source, target)) for i, x in enumerate(domain) if x is not None
+    }
+    sizes = [[rows[side] * math.prod(x.shape[1:]) for (side, _), x in fields.items()] for rows in counts]
+
+    local = torch.cat([x.detach().flatten().to(source.features.dtype) for x in fields.values()])
+    padded = torch.nn.functional.pad(local, (0, max(map(sum, sizes)) - len(local)))
+    received = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(received, padded)
+    pieces = [flat[: sum(size)].split(size) for flat, size in zip(received, sizes, strict=True)]
+
+    gathered: list[list[Any]] = [[None] * 3, [None] * 3]
+    for position, ((side, i), x) in enumerate(fields.items()):
+        parts = [pieces[r][position].view(counts[r][side], *x.shape[1:]).to(x.dtype) for r in range(ranks)]
+        # DDP will divide by the number of ranks, and only this rank can send gradient into these rows.
+        parts[rank] = scale_gradient(x, ranks)
+        gathered[side][i] = torch.cat(parts)
+
+    source_start = sum(rows[0] for rows in counts[:rank])
+    target_start = sum(rows[0] for rows in counts) + sum(rows[1] for rows in counts[:rank])
+    shard = Shard(
+        slice(source_start, source_start + counts[rank][0]), slice(target_start, target_start + counts[rank][1])
+    )
+    return Domain(*gathered[0]), Domain(*gathered[1]), shard
+
+
+def _exchange_counts(counts: list[int]) -> list[list[int]]:
+    """Row counts travel between the hosts, over gloo, so that reading them never waits for a GPU."""
+    world = dist.group.WORLD
+    if world not in _host_groups:
+        _host_groups[world] = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    local = torch.tensor(counts, device="cpu")
+    received = [torch.empty_like(local) for _ in range(world_size())]
+    dist.all_gather(received, local, group=_host_groups[world])
+    return [rows.tolist() for rows in received]

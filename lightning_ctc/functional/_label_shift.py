@@ -1,0 +1,96 @@
+"""The target's class balance from a classifier's outputs, and how far to trust an estimate."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_ctc.functional._labels import class_weights
+from lightning_ctc.functional._simplex import minimize_on_simplex
+from lightning_ctc.functional._tensors import TINY, normalize
+
+#: Half of a 95% interval, in standard deviations.
+Z_95 = 1.96
+
+
+def match_predictions(confusion: Tensor, predicted: Tensor, source_prior: Tensor, ridge: Tensor | float) -> Tensor:
+    """Minimise ``|confusion' alpha - predicted|^2 + ridge |alpha / p_S - 1|^2`` on the simplex.
+
+    ``confusion[c]`` is the distribution of predictions for source class c.
+    """
+    inverse = class_weights(torch.ones_like(source_prior), source_prior)
+    quadratic = confusion @ confusion.T + torch.diag(ridge * inverse.square())
+    return minimize_on_simplex(quadratic, confusion @ predicted + ridge * inverse, source_prior > 0)
+
+
+def match_predictions_sparsely(confusion: Tensor, predicted: Tensor, source_prior: Tensor, penalty: Tensor) -> Tensor:
+    """RLLS: the same two norms, not squared. Each round solves the ridge problem that bounds it from above."""
+    ridge = penalty.square()
+    for _ in range(50):
+        prior = match_predictions(confusion, predicted, source_prior, ridge)
+        misfit = (prior @ confusion - predicted).norm()
+        change = class_weights(prior - source_prior, source_prior).norm()
+        previous, ridge = ridge, penalty * misfit / change.clamp_min(1e-6)
+        if (ridge - previous).abs() <= 1e-4 * previous + TINY:
+            break
+    return prior
+
+
+def fit_calibration(logits: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """Bias-corrected temperature scaling: the factor and biases that make ``factor * logits + bias`` likeliest.
+
+    A unit Gaussian prior on the biases and on the factor's log keeps them finite when the rows are separable.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        logits, classes = logits.clone(), classes.clone()
+        values = logits.new_zeros(1 + logits.shape[1], requires_grad=True)
+        optimizer = torch.optim.LBFGS([values], max_iter=100, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            misfit = F.cross_entropy(values[0].exp() * logits + values[1:], classes, reduction="sum")
+            loss = (misfit + values.square().sum() / 2) / len(logits)
+            loss.backward()
+            return loss
+
+        optimizer.step(objective)
+    return values[0].detach().exp(), values[1:].detach()
+
+
+def maximize_likelihood(probabilities: Tensor, source_prior: Tensor) -> Tensor:
+    """The prior under which calibrated target predictions are likeliest, by expectation maximisation."""
+    prior = source_prior
+    for _ in range(100):
+        previous = prior
+        for _ in range(10):
+            prior = normalize(probabilities * class_weights(prior, source_prior)).mean(0)
+        if (prior - previous).abs().sum() < 1e-5:
+            break
+    return prior
+
+
+def sampling_variance(class_means: Tensor, score_variance: Tensor, present: Tensor) -> Tensor:
+    """Each share's variance when noisy mean scores are matched to ``class_means' alpha``, by the delta method."""
+    centred = (class_means - normalize(present) @ class_means) * present[:, None]
+    gram = centred @ centred.T
+    # The ridge is a unit prior variance: a share that the scores cannot see is unknown, not known.
+    ridge = score_variance.mean() + 1e-6 * gram.diagonal().max() + TINY
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    inverse = torch.linalg.inv_ex(gram + ridge * identity + present[:, None] * present).inverse
+    return ((inverse @ centred).square() @ score_variance + ridge.square() * inverse.square().sum(1)) * present
+
+
+def shrink(estimate: Tensor, source_prior: Tensor, margin: Tensor) -> Tensor:
+    """Move toward the source prior by the part of the difference that error alone would explain (James-Stein)."""
+    change = estimate - source_prior
+    kept = 1 - (margin / Z_95).square().sum() / change.square().sum().clamp_min(TINY)
+    return source_prior + kept.clamp(0, 1) * change
+
+
+def interval_around(estimate: Tensor, margin: Tensor) -> Tensor:
+    return torch.stack([estimate - margin, estimate + margin], 1).clamp(0, 1)
+
+
+def prior_offsets(target_prior: Tensor, source_prior: Tensor, width: int) -> Tensor:
+    """What to add to ``width`` logits, by Bayes' rule, to move their prior. One logit is a binary head's."""
+    offsets = (target_prior.clamp_min(1e-6) / source_prior.clamp_min(1e-6)).log()
+    return offsets[1:] - offsets[:1] if width == 1 else offsets

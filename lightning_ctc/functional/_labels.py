@@ -1,0 +1,98 @@
+"""Labels as class memberships, and the weights that move them to another prior."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.functional._tensors import TINY, full_precision, is_free_to_read, normalize
+
+IGNORED = -100
+
+
+def memberships(labels: Tensor, num_classes: int) -> Tensor:
+    """``(rows, classes)``: one-hot or soft rows; an ignored row is all zeros."""
+    if labels.ndim == 2:
+        return full_precision(labels)
+    return (labels[:, None] == torch.arange(num_classes, device=labels.device)).float()
+
+
+def check_label_shape(labels: Tensor, rows: int, num_classes: int) -> Tensor:
+    """Return integer classes ``(rows,)`` or probabilities ``(rows, classes)``, without reading any value."""
+    if labels.shape == (rows, 1):
+        labels = labels[:, 0]
+    if labels.shape == (rows, num_classes):
+        return full_precision(labels.detach())
+    if labels.shape != (rows,):
+        raise ValueError(
+            f"Labels must have shape ({rows},), or ({rows}, {num_classes}) for probabilities, but got"
+            f" {tuple(labels.shape)}. Per-token and per-pixel labels are not supported."
+        )
+    if not labels.is_floating_point():
+        return labels.long()
+    if num_classes != 2:
+        raise ValueError(
+            f"Got float labels of shape ({rows},) for {num_classes} classes, and floats are never cast to classes."
+            ' Pass class indices as integers (`labels.long()`), or use task="regression" in DomainAdaptation.'
+        )
+    positive = full_precision(labels.detach())[:, None]
+    return torch.cat([1 - positive, positive], 1) * (positive != IGNORED)
+
+
+def labels_are_valid(labels: Tensor, num_classes: int) -> Tensor:
+    if labels.ndim == 1:
+        return ((labels >= 0) & (labels < num_classes) | (labels == IGNORED)).all()
+    sums = labels.sum(1)
+    return (labels >= 0).all() & (((sums - 1).abs() < 0.02) | (sums == 0)).all()
+
+
+def check_label_values(labels: Tensor, num_classes: int) -> None:
+    if labels_are_valid(labels, num_classes):
+        return
+    if labels.ndim == 2:
+        raise ValueError(
+            "Float or 2-D labels must be probabilities: between 0 and 1, with each row summing to 1."
+            " Multi-label targets are not supported, because they have no single class prior."
+        )
+    used = labels[labels != IGNORED]
+    raise ValueError(
+        f"Labels are out of range: they run from {int(used.min())} to {int(used.max())}, but there are {num_classes}"
+        f" classes. Number the classes 0 to {num_classes - 1}, and use {IGNORED} for rows to ignore."
+    )
+
+
+def as_class_logits(logits: Tensor) -> Tensor:
+    """A binary head's one logit z becomes ``(0, z)``, whose softmax is its sigmoid."""
+    if logits.ndim == 1:
+        logits = logits[:, None]
+    if logits.ndim != 2:
+        raise ValueError(
+            f"Logits must be (rows, classes), but got {tuple(logits.shape)}."
+            " Per-token and per-pixel outputs are not supported."
+        )
+    return torch.nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def as_prior(prior: Tensor | Sequence[float], num_classes: int | None = None) -> Tensor:
+    shares = full_precision(torch.as_tensor(prior).detach())
+    if shares.ndim != 1 or len(shares) < 2 or num_classes not in (None, len(shares)):
+        raise ValueError(
+            f"`prior` must hold one share for each of the {num_classes or 'two or more'} classes,"
+            f" but has shape {tuple(shares.shape)}."
+        )
+    if is_free_to_read(shares) and not (shares.min() >= 0 and (shares.sum() - 1).abs() < 0.02):
+        raise ValueError(
+            f"`prior` must be shares that are not negative and sum to 1, but got {shares.tolist()}."
+            " Divide counts by their total."
+        )
+    return normalize(shares)
+
+
+def class_weights(target_prior: Tensor, source_prior: Tensor) -> Tensor:
+    """``alpha / p_S``, and 0 for a class that the source lacks."""
+    return torch.where(source_prior > 0, target_prior / source_prior.clamp_min(TINY), 0.0)
+
+
+def quantile_edges(values: Tensor, bins: int) -> Tensor:
+    """The ``bins - 1`` inner edges that split the values into equally full bins."""
+    return values.quantile(torch.linspace(0, 1, bins + 1, dtype=values.dtype, device=values.device)[1:-1])

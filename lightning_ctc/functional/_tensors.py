@@ -1,0 +1,49 @@
+"""Small tensor operations that several formulas share."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TINY = 1e-12
+
+
+def full_precision(values: Tensor) -> Tensor:
+    """Float32 at least; float64 stays."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda", "mps") else nullcontext()
+
+
+def is_free_to_read(values: Tensor) -> bool:
+    """Whether branching on the values neither waits for an accelerator nor breaks a compiled graph."""
+    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def normalize(weights: Tensor) -> Tensor:
+    """Scale to sum 1 along the last dimension; all zeros stay zeros."""
+    return weights / weights.sum(-1, keepdim=True).clamp_min(TINY)
+
+
+def every_nth(rows: Tensor, most: int) -> Tensor:
+    """An even subsample that draws no random numbers."""
+    return rows[:: -(-len(rows) // most)]
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factor: Any) -> Tensor:
+        ctx.factor = factor
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.factor, None
+
+
+def scale_gradient(values: Tensor, factor: float | Tensor) -> Tensor:
+    """Leave the values, and multiply their gradient; a negative factor reverses it."""
+    return _ScaleGradient.apply(values, factor)

@@ -1,0 +1,35 @@
+"""CTC's location-scale transform, its regulariser, and the target-information term."""
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.functional._kernel import squared_distances
+from lightning_ctc.functional._tensors import TINY, every_nth
+
+#: The information term is cubic in the rows, so it reads an even subsample of at most this many.
+MOST_INFORMATION_ROWS = 1024
+INFORMATION_EPSILON = 0.01
+
+
+def shift_classes(rows: Tensor, classes: Tensor, scale: Tensor, location: Tensor) -> Tensor:
+    """Map a row z of class c to ``G[c] * z + H[c]``; an ignored row stays."""
+    return rows + rows * (classes @ (scale - 1)) + classes @ location
+
+
+def shift_penalty(
+    classes: Tensor, scale: Tensor, location: Tensor, scale_penalty: float, location_penalty: float
+) -> Tensor:
+    """The mean over source rows of ``scale_penalty |G[y] - 1|^2 + location_penalty |H[y]|^2``."""
+    per_class = scale_penalty * (scale - 1).square().sum(1) + location_penalty * location.square().sum(1)
+    counts = classes.sum(0)
+    return counts @ per_class / counts.sum().clamp_min(TINY)
+
+
+def lost_information(rows: Tensor, classes: Tensor, bandwidth: Tensor | float) -> Tensor:
+    """``eps Tr[L (K + n eps I)^-1]``, with L the delta kernel on labels: low when the rows predict their labels."""
+    rows, classes = every_nth(rows, MOST_INFORMATION_ROWS), every_nth(classes, MOST_INFORMATION_ROWS)
+    rows = (rows - rows.detach().mean(0)) / bandwidth
+    used = classes.sum(1)
+    kernel = squared_distances(rows, rows).mul(-0.5).exp() * used[:, None] * used
+    ridge = INFORMATION_EPSILON * used.sum().clamp_min(1) * torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
+    return INFORMATION_EPSILON * (classes * torch.linalg.solve_ex(kernel + ridge, classes).result).sum()

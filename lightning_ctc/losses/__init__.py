@@ -1,0 +1,1 @@
+"""The adaptation losses. Import them from ``lightning_ctc``."""

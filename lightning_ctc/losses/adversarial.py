@@ -1,0 +1,94 @@
+"""What DANN and CDAN share: a domain discriminator behind a gradient reversal."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_ctc._isolation import evaluating
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._tensors import normalize, scale_gradient
+from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.priors.base import PriorEstimator
+
+HIDDEN_UNITS = 256
+
+
+class AdversarialLoss(AdaptationLoss):
+    """Binary cross-entropy of "this row is from the source", each domain having half of the weight.
+
+    The discriminator descends it at full strength. The features get its gradient times minus the ramp.
+    """
+
+    _term: ClassVar[str]
+
+    def __init__(
+        self,
+        *,
+        weight: float = 1.0,
+        discriminator: nn.Module | None = None,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+        estimator: str | PriorEstimator | None = None,
+    ) -> None:
+        super().__init__(
+            weight=weight,
+            ramp_steps=ramp_steps,
+            num_features=num_features,
+            num_classes=num_classes,
+            estimator=estimator,
+        )
+        if discriminator is not None and not isinstance(discriminator, nn.Module):
+            raise TypeError(f"`discriminator` must be an nn.Module, but got {type(discriminator).__name__}.")
+        if discriminator is not None and isinstance([*discriminator.modules()][-1], nn.Sigmoid | nn.Softmax):
+            raise ValueError("`discriminator` must return logits. Remove its final Sigmoid or Softmax.")
+        self.discriminator = discriminator
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
+        inputs, weights = self._condition(features, source, target)
+        n, class_weights = len(source.features), context.source_weights()
+        source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
+        weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
+        logits = self._discriminate(inputs)
+        margins = torch.cat([logits[:n], -logits[n:]])
+        self._readings[f"{self._term}_accuracy"] = (weights * (margins > 0)).sum()
+        return {self._term: (weights * F.softplus(-margins)).sum()}
+
+    def _condition(self, features: Tensor, source: Domain, target: Domain) -> tuple[Tensor, Tensor]:
+        """The discriminator's input, and a weight for each row."""
+        return features, features.new_ones(len(features))
+
+    def _discriminate(self, inputs: Tensor) -> Tensor:
+        assert self.discriminator is not None
+        logits = self.discriminator(inputs)
+        if logits.shape not in ((len(inputs),), (len(inputs), 1)):
+            raise ValueError(
+                f"`discriminator` must return one logit a row, but returned {tuple(logits.shape)} for {len(inputs)} rows."
+            )
+        return logits.flatten()
+
+    def _has_parameters(self) -> bool:
+        return self.discriminator is None
+
+    def _build_discriminator(self, width: int) -> None:
+        if self.discriminator is None:
+            self.discriminator = nn.Sequential(
+                *_hidden_layer(width), *_hidden_layer(HIDDEN_UNITS), nn.Linear(HIDDEN_UNITS, 1, dtype=torch.float32)
+            )
+            return
+        # A trial run checks the width now, and makes lazy layers create their parameters.
+        example = next(self.discriminator.parameters(), torch.zeros(()))
+        try:
+            with evaluating(self.discriminator):
+                self._discriminate(example.new_zeros(2, width))
+        except RuntimeError as error:
+            raise ValueError(f"`discriminator` must accept rows of width {width}, but it failed: {error}") from error
+
+
+def _hidden_layer(width: int) -> list[nn.Module]:
+    # It always sees the global batch, so these statistics are the same on any number of ranks.
+    norm = nn.BatchNorm1d(HIDDEN_UNITS, track_running_stats=False, dtype=torch.float32)
+    return [nn.Linear(width, HIDDEN_UNITS, bias=False, dtype=torch.float32), norm, nn.ReLU()]

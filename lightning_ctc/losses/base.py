@@ -1,0 +1,298 @@
+"""The base class of the adaptation losses."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._domains import detached, standardize, with_checked_labels
+from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc._module import FullPrecisionModule
+from lightning_ctc.distributed import Shard, gather_domains
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._labels import as_prior, class_weights, labels_are_valid, memberships
+from lightning_ctc.functional._predictions import ramp
+from lightning_ctc.functional._prior import count_classes
+from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, normalize
+from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.priors.running import RunningPrior, as_estimator
+
+#: Class weights from an estimate keep this much of the source prior, so no class is switched off by mistake.
+SOURCE_PRIOR_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a loss knows besides the two batches. The library builds it, and later releases may add fields.
+
+    Attributes:
+        prior: The target's class shares, known or estimated so far; ``None`` when switched off.
+        prior_is_known: Whether the user gave ``prior``.
+        source_prior: The source's class shares so far.
+        classes: ``(source rows, classes)`` memberships; a row labelled -100 is all zeros.
+        progress: How much of the run is done, from 0 to 1.
+        ramp: ``2 / (1 + exp(-10 progress)) - 1``, or 1 when there is no ramp.
+        head: Maps features to logits, where that is known.
+    """
+
+    prior: Tensor | None
+    prior_is_known: bool
+    source_prior: Tensor | None
+    classes: Tensor | None
+    progress: Tensor
+    ramp: Tensor
+    head: Callable[[Tensor], Tensor] | None = None
+    _shard: Shard | None = None
+
+    def source_weights(self) -> Tensor | None:
+        """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
+        if self.classes is None:
+            return None
+        if self.prior is None or self.source_prior is None:
+            return self.classes.sum(1)
+        prior = self.prior if self.prior_is_known else self.prior.lerp(self.source_prior, SOURCE_PRIOR_SHARE)
+        return self.classes @ class_weights(prior, self.source_prior)
+
+
+class AdaptationLoss(FullPrecisionModule):
+    """A loss on a source batch and a target batch. A subclass overrides :meth:`compute`.
+
+    Under DDP, ``compute`` gets the global batch, so every rank must call the loss the same number of times.
+
+    Args:
+        weight: Multiplies the sum of the terms.
+        ramp_steps: When no ``progress`` is passed, ramp up over this many training calls.
+        num_features: The features' width. With ``num_classes``, parameters are built at once.
+        num_classes: The number of classes; 2 for a one-logit head.
+        estimator: For use outside the callback: the name or instance of an estimator that supplies ``prior``.
+
+    Attributes:
+        terms: The last call's detached parts, before ``weight`` and the ramp, ready for ``self.log_dict``.
+    """
+
+    #: Whether the ramp multiplies the whole loss.
+    _ramps: bool = False
+    _needs_logits: ClassVar[bool] = False
+    _needs_labels: ClassVar[bool] = False
+
+    calls: Tensor
+    sizes: Tensor
+
+    def __init__(
+        self,
+        *,
+        weight: float = 1.0,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+        estimator: str | PriorEstimator | None = None,
+    ) -> None:
+        super().__init__()
+        check_non_negative(weight=weight)
+        check_count(ramp_steps=ramp_steps, num_features=num_features, num_classes=num_classes)
+        self.weight, self.ramp_steps = weight, ramp_steps
+        self.num_features, self.num_classes = num_features, None if num_classes is None else max(2, num_classes)
+        self.terms: dict[str, Tensor] = {}
+        self.running: RunningPrior | None = None
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+        self.register_buffer("sizes", torch.zeros(2, dtype=torch.long))
+        # In a tuple, so that it is registered as a submodule only once, by `running`.
+        self._estimator = (None if estimator is None else as_estimator(estimator, "estimator"),)
+        self._readings: dict[str, Tensor] = {}
+        self._built = False
+        self._last_batch: tuple[Domain, Domain] | None = None
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> Mapping[str, Tensor]:
+        """Return named scalars, whose sum times ``weight`` is the loss. Inputs are in full precision."""
+        raise NotImplementedError(f"{type(self).__name__} must override `compute(source, target, context)`.")
+
+    def forward(
+        self,
+        source: Domain,
+        target: Domain,
+        *,
+        prior: Tensor | Sequence[float] | None = None,
+        progress: float | Tensor | None = None,
+        head: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Return the loss, a scalar.
+
+        Args:
+            source: The labelled batch.
+            target: The unlabelled batch.
+            prior: The target's class shares, if known.
+            progress: How much of the run is done, from 0 to 1.
+            head: The classifier that reads the features. CTC, and a projection, train it on what they align.
+        """
+        source, target = standardize(source, target)
+        with no_autocast(source.features.device):
+            known = None if prior is None else as_prior(prior, self.num_classes).to(source.features)
+            if not self._built:
+                self._size_from(source, known)
+            self._check_sizes(source.features.shape[1], self.num_classes)
+            if self.num_classes is not None:
+                source = with_checked_labels(source, self.num_classes)
+            source, target, shard = gather_domains(source, target)
+            context = self._context_alone(source, target, shard, known, progress, head)
+            value = self._evaluate(source, target, context)
+        if self.training:
+            self.calls += 1
+            self._last_batch = detached(source), detached(target)
+        return value
+
+    @property
+    def source_prior(self) -> Tensor | None:
+        """The class shares of the source rows seen outside the callback, on the CPU."""
+        return None if self.running is None else self.running.source_prior.cpu()
+
+    @property
+    def target_prior(self) -> Tensor | None:
+        """The running estimate made outside the callback, on the CPU; ``None`` without an estimator."""
+        return None if self.running is None or self.running.estimator is None else self.running.solve()[0].cpu()
+
+    def _build(self, num_features: int, num_classes: int) -> None:
+        """Create whatever depends on the sizes."""
+
+    def _has_parameters(self) -> bool:
+        return False
+
+    def _as_compared(self, source: Domain, target: Domain, classes: Tensor) -> tuple[Domain, Domain]:
+        """The rows that the loss compares, which its estimator should compare too."""
+        return source, target
+
+    def _build_if_sized(self) -> None:
+        if self.num_features is not None and self.num_classes is not None:
+            self._size(self.num_features, self.num_classes, self.calls.device, torch.float32)
+
+    def _size(self, num_features: int, num_classes: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._check_sizes(num_features, num_classes)
+        if not self._built:
+            self.num_features, self.num_classes, self._built = num_features, num_classes, True
+            with torch.inference_mode(False):
+                self.sizes = torch.tensor([num_features, num_classes])
+                self.running = RunningPrior(num_classes, self._estimator[0])
+                self._build(num_features, num_classes)
+                self.to(device, dtype)
+
+    def _size_from(self, source: Domain, prior: Tensor | None) -> None:
+        if self._has_parameters():
+            raise ValueError(
+                f"Outside the callback, {type(self).__name__} needs `num_features=` and `num_classes=`, so that its"
+                " parameters exist before your optimizer and DDP look for them."
+            )
+        num_classes = self.num_classes
+        if num_classes is None and source.logits is not None:
+            num_classes = source.logits.shape[1]
+        elif num_classes is None and prior is not None:
+            num_classes = len(prior)
+        elif num_classes is None and source.labels is not None and self._needs_labels:
+            labels = gather_domains(Domain(source.features.detach(), None, source.labels), Domain(source.features[:0]))
+            num_classes = count_classes(labels[0].labels)  # type: ignore[arg-type]
+        if num_classes is not None:
+            self._size(source.features.shape[1], num_classes, source.features.device, source.features.dtype)
+
+    def _check_sizes(self, num_features: int, num_classes: int | None) -> None:
+        for name, expected, got in (
+            ("num_features", self.num_features, num_features),
+            ("num_classes", self.num_classes, num_classes),
+        ):
+            if expected is not None and expected != got:
+                raise ValueError(f"{type(self).__name__} has {name}={expected}, but the model gives {got}.")
+
+    def _context_alone(
+        self,
+        source: Domain,
+        target: Domain,
+        shard: Shard | None,
+        known: Tensor | None,
+        progress: float | Tensor | None,
+        head: Callable[[Tensor], Tensor] | None,
+    ) -> Context:
+        classes, source_prior, prior = None, None, known
+        if source.labels is not None and self.running is not None and self.num_classes is not None:
+            classes = memberships(source.labels, self.num_classes).to(source.features)
+            if self.training:
+                healthy = all_finite(source, target) & labels_are_valid(source.labels, self.num_classes)
+                with torch.no_grad():
+                    self.running.observe(*self._as_compared(source, target, classes), classes, shard, healthy)
+            counted = self.running.class_rows if self.training else self.running.class_rows + classes.sum(0)
+            source_prior = normalize(counted).to(classes)
+            if known is None and self.running.estimator is not None:
+                prior = self.running.estimate.to(classes, copy=True)
+        elif known is not None and source.labels is None:
+            raise ValueError("`prior` reweights the source by class, so pass `Domain(features, logits, labels)`.")
+        elif source.labels is not None and source.labels.ndim == 1:
+            classes = (source.labels != -100)[:, None].to(source.features)
+
+        if isinstance(progress, int | float) and not 0 <= progress <= 1:
+            raise ValueError(f"`progress` is the share of the run that is done, from 0 to 1, but got {progress}.")
+        if progress is None and self.ramp_steps is not None:
+            progress = (self.calls / self.ramp_steps).clamp_max(1)
+        done, strength = progress_and_ramp(progress, source.features)
+        return Context(
+            prior=prior,
+            prior_is_known=known is not None,
+            source_prior=source_prior,
+            classes=classes,
+            progress=done,
+            ramp=strength,
+            head=head,
+            _shard=shard,
+        )
+
+    def _evaluate(self, source: Domain, target: Domain, context: Context, *, check: bool = True) -> Tensor:
+        """The loss on checked, gathered batches."""
+        name = type(self).__name__
+        if self._needs_logits and target.logits is None:
+            raise ValueError(f"{name} needs class logits: pass `Domain(features, logits)`. It cannot do regression.")
+        if self._needs_labels and source.labels is None:
+            raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")
+        self._readings = {}
+        terms = self.compute(source, target, context)
+        if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
+            raise TypeError(f"`{name}.compute` must return a dict of scalar tensors, but returned {terms!r}.")
+        self.terms = {key: term.detach() for key, term in terms.items()} | self._readings
+        first, *others = terms.values()
+        total = sum(others, first)
+        if check and is_free_to_read(total) and not total.isfinite():
+            raise non_finite_error([key for key, term in self.terms.items() if not term.isfinite()])
+        return total * (self.weight * context.ramp if self._ramps else self.weight)
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's plain arguments."""
+        values = {name: vars(self).get(name, self) for name in inspect.signature(type(self)).parameters}
+        return {name: value for name, value in values.items() if isinstance(value, int | float | str | list | None)}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        sizes = state_dict.get(prefix + "sizes")
+        if sizes is not None and sizes.all():
+            self._size(*sizes.tolist(), self.calls.device, state_dict[prefix + "running.estimate"].dtype)  # type: ignore[call-arg]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def progress_and_ramp(progress: float | Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+    if progress is None:
+        return like.new_ones(()), like.new_ones(())
+    done = progress.to(like) if isinstance(progress, Tensor) else like.new_full((), progress)
+    return done, ramp(done)
+
+
+def all_finite(source: Domain, target: Domain) -> Tensor:
+    # A logit of minus infinity masks a class, which is allowed.
+    parts = [domain.features.detach().sum() for domain in (source, target)]
+    parts += [domain.logits.detach().amax() for domain in (source, target) if domain.logits is not None]
+    return torch.stack(parts).isfinite().all()
+
+
+def non_finite_error(terms: Sequence[str]) -> FloatingPointError:
+    return FloatingPointError(
+        f"The adaptation term {', '.join(map(repr, terms))} is not finite; the prior estimate was left as it was."
+        " Look for NaN or infinity in the inputs, or lower the learning rate or that loss's `weight`."
+    )
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0

@@ -1,0 +1,137 @@
+"""Conditional invariant components (Gong et al. 2016)."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc.distributed import world_size
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._kernel import GaussianKernel
+from lightning_ctc.functional._labels import as_class_logits
+from lightning_ctc.functional._mmd import as_sigmas
+from lightning_ctc.functional._prior import row_weights, solve_prior
+from lightning_ctc.functional._tensors import TINY, full_precision, normalize, scale_gradient
+from lightning_ctc.functional._transfer import lost_information
+from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.mmd import bandwidths, batch_kernel, discrepancy
+from lightning_ctc.losses.projection import Projection
+from lightning_ctc.priors.base import PriorEstimator
+
+#: With this many source rows a class the batch's QP is used alone; with one or fewer, the running estimate is.
+ROWS_FOR_BATCH_PRIOR = 3
+
+
+class CIC(AdaptationLoss):
+    """The squared MMD between the target and a source whose classes are reweighted to the prior alpha.
+
+    The loss is ``v' K v``, where v is ``alpha[c] / n_c`` on source rows and ``-1 / m`` on target rows. Unless it is
+    known, alpha is solved for on each batch: a slowly updated alpha would pull the features toward itself.
+
+    Args:
+        components: The width d of an orthonormal projection W that is applied first; ``None`` for no projection.
+        preserve: The weight of the target-information term. The paper's is 1e-3.
+        bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
+
+    Example:
+        >>> source = Domain(torch.tensor([[0.0], [9.0]]), labels=torch.tensor([0, 1]))
+        >>> target = Domain(source.features[[0, 0, 0, 1]])  # Only the balance differs.
+        >>> float(CIC()(source, target, prior=[0.75, 0.25])) < 1e-5
+        True
+    """
+
+    _ramps = True
+    _needs_labels = True
+    _term: ClassVar[str] = "cic"
+
+    def __init__(
+        self,
+        *,
+        weight: float = 10.0,
+        components: int | None = None,
+        preserve: float = 0.0,
+        bandwidth: float | Sequence[float] | None = None,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+        estimator: str | PriorEstimator | None = "mmd",
+    ) -> None:
+        super().__init__(
+            weight=weight,
+            ramp_steps=ramp_steps,
+            num_features=num_features,
+            num_classes=num_classes,
+            estimator=estimator,
+        )
+        check_count(components=components)
+        check_non_negative(preserve=preserve)
+        self.components, self.preserve = components, preserve
+        self.bandwidth = None if bandwidth is None else as_sigmas(bandwidth)
+        self.subspace: Projection | None = None
+        self._build_if_sized()
+
+    @property
+    def projection(self) -> Tensor | None:
+        """W, ``(features, components)``, with orthonormal columns. A head should read ``features @ W @ W.T``."""
+        return None if self.subspace is None else self.subspace()
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        classes, basis = context.classes, self.projection
+        assert classes is not None
+        # A rank's kernel rows give the parameters only its share of their gradient, which DDP will then average.
+        ranks = world_size() if context._shard else 1
+        rows, target_rows = self._transform(source.features, target.features, classes, basis, ranks)
+        projected = source.features if basis is None else source.features.detach() @ basis.detach()
+        sigma, scales = bandwidths(self.bandwidth, projected, classes.sum(1))
+        kernel = batch_kernel(rows, target_rows, sigma, scales, context, keep=True)
+        terms = {self._term: discrepancy(kernel, self._source_weights(kernel, classes, context))}
+
+        if self.preserve:
+            rows = self._transform(source.features, target.features, classes, basis)[0]
+            terms[f"{self._term}_information"] = self.preserve * lost_information(rows, classes, sigma)
+        if context.head is not None and self._has_parameters() and self.weight:
+            # The head reads raw features, so W, G and H could hide a shift that it still suffers.
+            rows = self._transform(source.features, target.features, classes, basis, train_shift=False)[0]
+            logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
+            error = -(classes * logits.log_softmax(1)).sum() / classes.sum().clamp_min(TINY)
+            terms[f"{self._term}_head"] = error / self.weight
+        return terms
+
+    def _source_weights(self, kernel: GaussianKernel, classes: Tensor, context: Context) -> Tensor:
+        if context.prior is None:
+            return classes.sum(1)
+        trust = min(1.0, max(0.0, (classes.shape[0] / classes.shape[1] - 1) / (ROWS_FOR_BATCH_PRIOR - 1)))
+        if context.prior_is_known and trust > 0:
+            return row_weights(classes, context.prior)
+        running = context.source_weights() if trust < 1 else None
+        if running is not None and trust == 0:
+            return running
+        batch = row_weights(classes, solve_prior(kernel, classes))
+        return batch if running is None else normalize(running).lerp(batch, trust)
+
+    def _transform(
+        self,
+        source: Tensor,
+        target: Tensor,
+        classes: Tensor,
+        basis: Tensor | None,
+        gradient_factor: int = 1,
+        train_shift: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        if basis is None:
+            return source, target
+        basis = scale_gradient(basis, gradient_factor)
+        return source @ basis, target @ basis
+
+    def _as_compared(self, source: Domain, target: Domain, classes: Tensor) -> tuple[Domain, Domain]:
+        rows, target_rows = self._transform(source.features, target.features, classes, self.projection)
+        return source._replace(features=rows), target._replace(features=target_rows)
+
+    def _has_parameters(self) -> bool:
+        return self.components is not None
+
+    def _build(self, num_features: int, num_classes: int) -> None:
+        if self.components is not None:
+            self.subspace = Projection(num_features, self.components)

@@ -1,0 +1,68 @@
+"""Plain MMD, the baseline."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.distributed import sum_over_ranks
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._kernel import BATCH_MEDIAN_ROWS, DEFAULT_SCALES, GaussianKernel, median_distance
+from lightning_ctc.functional._mmd import as_sigmas, signed_weights
+from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.losses.base import AdaptationLoss, Context
+
+
+class MMD(AdaptationLoss):
+    """The squared MMD between the two domains' features. It ignores the prior, so it hurts when the balance shifts.
+
+    Args:
+        bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
+
+    Example:
+        >>> loss = MMD(weight=1.0, bandwidth=1.0)
+        >>> loss(Domain(torch.tensor([[0.0]])), Domain(torch.tensor([[1.0]])))
+        tensor(0.7869)
+    """
+
+    _ramps = True
+
+    def __init__(
+        self,
+        *,
+        weight: float = 10.0,
+        bandwidth: float | Sequence[float] | None = None,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(weight=weight, ramp_steps=ramp_steps, num_features=num_features, num_classes=num_classes)
+        self.bandwidth = None if bandwidth is None else as_sigmas(bandwidth)
+        self._build_if_sized()
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        used = torch.ones_like(source.features[:, 0]) if context.classes is None else context.classes.sum(1)
+        sigma, scales = bandwidths(self.bandwidth, source.features, used)
+        kernel = batch_kernel(source.features, target.features, sigma, scales, context)
+        return {"mmd": discrepancy(kernel, used)}
+
+
+def bandwidths(given: list[float] | None, source: Tensor, used: Tensor) -> tuple[Tensor | float, Sequence[float]]:
+    """The widest sigma, and every sigma as a multiple of it."""
+    if given is None:
+        return median_distance(source, used > 0, BATCH_MEDIAN_ROWS), DEFAULT_SCALES
+    return max(given), [sigma / max(given) for sigma in given]
+
+
+def batch_kernel(
+    source: Tensor, target: Tensor, sigma: Tensor | float, scales: Sequence[float], context: Context, keep: bool = False
+) -> GaussianKernel:
+    """The kernel of the global batch, of which this rank computes its own rows."""
+    total = sum_over_ranks if context._shard else None
+    return GaussianKernel(torch.cat([source, target]), sigma, scales, own=context._shard, total=total, keep=keep)
+
+
+def discrepancy(kernel: GaussianKernel, source_weights: Tensor) -> Tensor:
+    """The squared MMD, or 0 when no source row has weight."""
+    weights = signed_weights(normalize(source_weights), len(kernel.rows) - len(source_weights))
+    return kernel.quadratic_form(weights).clamp_min(0) * (source_weights.sum() > 0)

@@ -1,0 +1,38 @@
+"""The orthonormal projection W."""
+
+import geoopt
+import torch
+from torch import Tensor, nn
+
+
+class Projection(nn.Module):
+    """A point on the Stiefel manifold that any optimizer can train.
+
+    The parameter is a free matrix, retracted onto the manifold on every call, because weight decay and Adam's
+    scaling would carry a ``ManifoldParameter`` off it.
+    """
+
+    def __init__(self, num_features: int, components: int) -> None:
+        super().__init__()
+        if components > num_features:
+            raise ValueError(f"`components` is {components}, but there are only {num_features} features. Lower it.")
+        start = geoopt.Stiefel().projx(torch.randn(num_features, components, dtype=torch.float32))
+        self.free = nn.Parameter(start.contiguous())
+
+    def forward(self) -> Tensor:
+        # This is geoopt's QR retraction, whose own version works in place and so cannot be differentiated.
+        basis, triangle = torch.linalg.qr(self.free)
+        return basis * torch.where(triangle.diagonal() < 0, -1, 1)
+
+    @torch.no_grad()
+    def start_from(self, head_weight: Tensor) -> None:
+        """Span the head's strongest directions first, so that folding W into a trained head costs it least."""
+        directions = torch.linalg.svd(head_weight.to(self.free), full_matrices=False).Vh[: self.free.shape[1]]
+        self.free[:, : len(directions)] = directions.T
+        self.free.copy_(self())
+
+    @torch.no_grad()
+    def fold_into(self, head_weight: Tensor) -> None:
+        """Make a linear head blind to whatever W drops."""
+        basis = self()
+        head_weight.copy_(head_weight.to(basis) @ basis @ basis.T)

@@ -1,0 +1,103 @@
+"""The guarded estimate that training reads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._checks import check_choice
+from lightning_ctc._module import FullPrecisionModule
+from lightning_ctc.distributed import Shard
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._label_shift import shrink
+from lightning_ctc.functional._tensors import no_autocast, normalize
+from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.priors.bbse import BBSE
+from lightning_ctc.priors.kernel_qp import KernelQP
+from lightning_ctc.priors.mlls import MLLS
+from lightning_ctc.priors.rlls import RLLS
+
+ESTIMATORS: dict[str, type[PriorEstimator]] = {"mmd": KernelQP, "bbse": BBSE, "rlls": RLLS, "mlls": MLLS}
+TRAINING_DECAY = 0.98
+#: An estimate is distrusted when its margins sum to more than this; the largest possible L1 error is 2.
+MOST_TRUSTED_MARGIN = 0.6
+
+
+def as_estimator(estimator: str | PriorEstimator, argument: str) -> PriorEstimator:
+    if isinstance(estimator, PriorEstimator):
+        return estimator
+    check_choice(argument, estimator, ESTIMATORS)
+    return ESTIMATORS[estimator]()
+
+
+def distrust(margin: Tensor) -> str | None:
+    """Why an estimate cannot be trusted, if it cannot."""
+    if margin.sum() <= MOST_TRUSTED_MARGIN:
+        return None
+    return (
+        f"The estimated target prior is unreliable: its shares may be off by {float(margin.sum().clamp_max(2)):.2f} in"
+        " all, so it leans toward the source prior. Either there were too few rows, or the model is much less sure on"
+        " the target than on the source. Train longer, or pass the prior if you know it."
+    )
+
+
+class RunningPrior(FullPrecisionModule):
+    """The source's class shares so far and, given an estimator, the target's, shrunk where evidence is weak.
+
+    It is fed the global batch, so it is equal on every rank without communicating.
+    """
+
+    class_rows: Tensor
+    estimate: Tensor
+    margin: Tensor
+    batches: Tensor
+
+    def __init__(self, num_classes: int, estimator: PriorEstimator | None) -> None:
+        super().__init__()
+        self.estimator = estimator
+        self.register_buffer("class_rows", torch.zeros(num_classes, dtype=torch.float32))
+        self.register_buffer("estimate", torch.full((num_classes,), 1 / num_classes, dtype=torch.float32))
+        self.register_buffer("margin", torch.ones(num_classes, dtype=torch.float32))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.long))
+        # The host's copy of `batches`, which can be read without waiting for a GPU.
+        self._batches = 0
+        # Solving is cubic in the classes, and each class's evidence arrives more slowly when there are many.
+        self._period = max(10, num_classes // 4)
+
+    @property
+    def source_prior(self) -> Tensor:
+        return normalize(self.class_rows + (self.class_rows.sum() == 0))
+
+    def observe(
+        self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None, healthy: Tensor | None
+    ) -> None:
+        with torch.no_grad():
+            self.class_rows += classes.sum(0) if healthy is None else classes.sum(0).where(healthy, 0.0)
+            self.batches += 1
+            if self.estimator is None:
+                return
+            self.estimator._observe(source, target, classes, self.estimator.decay or TRAINING_DECAY, shard, healthy)
+            # A compiled graph cannot count on the host, so it solves on every call.
+            if torch.compiler.is_compiling() or self._count_batch():
+                estimate, margin = self.solve()
+                self.estimate.copy_(estimate)
+                self.margin.copy_(margin)
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The estimate and its margins from all evidence so far. Reading them does not change training."""
+        if self.estimator is None or self.estimator.class_rows.ndim == 0:
+            return self.estimate.clone(), self.margin.clone()
+        with torch.no_grad(), no_autocast(self.estimate.device):
+            raw = self.estimator._solve()
+            margin = self.estimator._margin(raw)
+            guarded = shrink(raw, self.source_prior, margin)
+            usable = (guarded.sum() - 1).abs() < 1e-3
+            return guarded.where(usable, self.source_prior), margin.where(usable, 1.0)
+
+    def _count_batch(self) -> bool:
+        self._batches += 1
+        return (self._batches - 1) % self._period == 0
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._batches = int(self.batches)
