@@ -9,9 +9,11 @@ from lightning_ctc.losses.cdan import CDAN
 from lightning_ctc.losses.cic import CIC
 from lightning_ctc.losses.ctc import CTC
 from lightning_ctc.losses.dann import DANN
+from lightning_ctc.losses.discriminator import Discriminator
 from lightning_ctc.losses.mcc import MCC
 from lightning_ctc.losses.mmd import MMD
 from lightning_ctc.losses.multilinear import RandomizedMultilinearMap
+from lightning_ctc.losses.neighbors import NeighborAgreement
 from lightning_ctc.priors.correction import PriorCorrection
 
 __version__ = "0.1.0"
@@ -25,9 +27,11 @@ __all__ = [
     "MMD",
     "AdaptationLoss",
     "Context",
+    "Discriminator",
     "Domain",
     "DomainAdaptation",
     "LossMonitor",
+    "NeighborAgreement",
     "PriorCorrection",
     "RandomizedMultilinearMap",
     "functional",

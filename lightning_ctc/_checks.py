@@ -18,6 +18,12 @@ def check_non_negative(**values: object) -> None:
             raise ValueError(f"`{name}` must be a finite number of at least 0, but got {value!r}.")
 
 
+def check_share(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not 0 <= float(value) < 1:
+            raise ValueError(f"`{name}` must be at least 0 and below 1, but got {value!r}.")
+
+
 def check_count(**values: object) -> None:
     """Each value is a positive integer, or ``None``."""
     for name, value in values.items():

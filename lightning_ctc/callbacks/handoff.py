@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import uuid
 import weakref
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ class Handoff:
         self._owner = os.getpid()
         weakref.finalize(self, _remove, self._folder, self._owner)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handoff":
-        return Handoff()
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Only the copy that travels to a spawned rank shares this folder."""
+        return (Handoff, ()) if get_spawning_popen() is None else super().__reduce_ex__(protocol)
 
     def send(self, state: dict[str, Any]) -> None:
         if os.getpid() != self._owner:
@@ -28,7 +30,7 @@ class Handoff:
             torch.save(state, self._folder / "state.pt")
 
     def receive(self) -> dict[str, Any] | None:
-        if not (self._folder / "state.pt").exists():
+        if os.getpid() != self._owner or not (self._folder / "state.pt").exists():
             return None
         state = torch.load(self._folder / "state.pt", weights_only=True)
         shutil.rmtree(self._folder)

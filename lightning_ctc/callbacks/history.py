@@ -30,7 +30,7 @@ class History:
 
     def add(self, step: int, terms: dict[str, Tensor], prior: Tensor | None, source: Domain, target: Domain) -> None:
         if self.batches % self.period == 0:
-            self.points.append({"step": step, "terms": dict(terms), "prior": None if prior is None else prior.clone()})
+            self.points.append({"step": step, "terms": dict(terms), "prior": prior})
             if len(self.points) > MOST_POINTS:
                 self.points, self.period = self.points[::2], 2 * self.period
         self.batches += 1

@@ -1,13 +1,14 @@
 """What both callbacks do to show how adaptation is going."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lightning_ctc.callbacks.both_lightnings import Callback
@@ -21,6 +22,8 @@ from lightning_ctc.functional._predictions import entropy, information, neighbor
 FORMAT_VERSION = 1
 #: Each class's share is logged as a scalar up to this many classes.
 MOST_LOGGED_SHARES = 32
+#: Unless something monitors them, the scores skip epochs until about this many batches have passed.
+SCORE_PERIOD = 100
 
 
 class Monitor(Callback):
@@ -42,7 +45,14 @@ class Monitor(Callback):
         Path(path).write_text(page, encoding="utf-8")
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log_scores(pl_module)
+        # An epoch can be a few steps, which would cost less than its scores.
+        watchers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+        is_monitored = any(str(getattr(watcher, "monitor", "")).startswith("adapt/") for watcher in watchers)
+        if (
+            is_monitored
+            or trainer.current_epoch % math.ceil(SCORE_PERIOD / min(trainer.num_training_batches, SCORE_PERIOD)) == 0
+        ):
+            self._log_scores(pl_module)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit":
@@ -82,7 +92,7 @@ class Monitor(Callback):
         if is_first or trainer.is_last_batch or trainer._logger_connector.should_update_logs:
             values = {f"adapt/{name}": term for name, term in terms.items()}
             if prior is not None and len(prior) <= MOST_LOGGED_SHARES and trainer.loggers:
-                values |= {f"adapt/prior/{index}": share for index, share in enumerate(prior.clone())}
+                values |= {f"adapt/prior/{index}": share for index, share in enumerate(prior)}
             pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
 
     def _log_scores(self, pl_module: Any) -> None:

@@ -37,6 +37,9 @@ class Objective(FullPrecisionModule):
         self.running = RunningPrior(num_classes, recipe.estimator)
         self.known_prior = None if recipe.known_prior is None else as_prior(recipe.known_prior, num_classes).to(like)
         self.to(like.device, like.dtype).train()
+        for tensor in (*self.parameters(), *self.buffers()):
+            # Spawned ranks receive CPU tensors in shared memory, and would each step the same copy.
+            tensor.data = tensor.data.clone()
         self.terms: dict[str, Tensor] = {}
         self._head = (head,)
         self._faults: dict[str, Tensor] = {}
@@ -72,9 +75,8 @@ class Objective(FullPrecisionModule):
             self.running.observe(source, target, classes, shard, None)
 
         done, ramp = progress_and_ramp(progress, classes)
-        prior = self.prior
         context = Context(
-            prior=None if prior is None else prior.clone(),
+            prior=self.prior,
             prior_is_known=self.known_prior is not None,
             source_prior=self.running.source_prior,
             classes=classes,

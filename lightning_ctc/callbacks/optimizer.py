@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from lightning_ctc.distributed import average_over_ranks
 
-OptimizerFactory = Callable[[Iterable[nn.Parameter]], Any]
+#: The first form is the one that a YAML file can name, by `class_path`.
+OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer] | Callable[[Iterable[nn.Parameter]], Any]
 
 LEARNING_RATE = 1e-3
 

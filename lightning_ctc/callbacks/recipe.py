@@ -10,19 +10,20 @@ from torch import Tensor
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.cic import CIC
 from lightning_ctc.losses.mcc import MCC
+from lightning_ctc.losses.neighbors import NeighborAgreement
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import ESTIMATORS
 
 PriorOption = str | PriorEstimator | Tensor | None
 
 #: Every loss that a default recipe has ever named. Old checkpoints rebuild from it, so entries are never removed.
-_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {loss.__name__: loss for loss in (CIC, MCC)}
+_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {loss.__name__: loss for loss in (CIC, MCC, NeighborAgreement)}
 
 
 def default_losses(task: str) -> list[AdaptationLoss]:
     if task == "regression":
         return [CIC()]
-    return [MCC()]
+    return [MCC(memory=0.9), NeighborAgreement(), CIC(weight=3.0, delay=0.3)]
 
 
 @dataclass

@@ -77,6 +77,7 @@ class Route:
         self.calls: list[Call] = []
         self._inputs: list[Twin] = []
         self._twins: list[Twin] = []
+        self._originals: dict[Twin, Tensor] = {}
         self._inside = False
         self._rows = 0
         self._joint = self._exploring = False
@@ -86,10 +87,14 @@ class Route:
         self.finish()
         self._inputs = [Twin(source, target) for source, target in pairs]
         self._twins = list(self._inputs)
+        if exploring:
+            # The step may change its batch in place.
+            tensors = [twin for twin in self._inputs if isinstance(twin.source, Tensor)]
+            self._originals = {twin: twin.source.clone() for twin in tensors}
         self._rows, self._head, self._joint, self._exploring = rows, head, joint, exploring
 
     def finish(self) -> None:
-        self.calls, self._inputs, self._twins, self._inside = [], [], [], False
+        self.calls, self._inputs, self._twins, self._originals, self._inside = [], [], [], {}, False
 
     def watch(self, patches: Patches, module: nn.Module) -> None:
         forward = module.forward
@@ -140,10 +145,9 @@ class Route:
         calls = self.calls if path is None else path
         uses = [use for call in calls for use in call.uses if use.twin.maker is None and use.twin.target is not None]
         for use in uses:
-            if use.altered and (
-                use.value is use.twin.source or not use.value.flatten().equal(use.twin.source.flatten().to(use.value))
-            ):
-                return use.value, use.twin.source
+            original = self._originals.get(use.twin)
+            if use.altered and original is not None and not use.value.flatten().equal(original.flatten().to(use.value)):
+                return use.value, original
         strangers = [x for call in calls for x in call.strangers]
         held = [twin.source for twin in self._inputs if isinstance(twin.target, Tensor)]
         return (strangers[0], held[0]) if strangers and held and not uses else None

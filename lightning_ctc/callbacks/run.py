@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -26,7 +26,7 @@ from lightning_ctc.callbacks.task import Task
 from lightning_ctc.distributed import copy_from_rank_zero, gather_domains
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import check_label_values, memberships
-from lightning_ctc.functional._tensors import no_autocast
+from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
 from lightning_ctc.losses.base import AdaptationLoss
 
 #: On an accelerator, faults are read once in this many steps, and before every checkpoint.
@@ -214,7 +214,7 @@ class Run:
         if is_first and (weights := self._row_weights()) is not None:
             padded = nn.functional.pad(weights, (0, len(record.output) - len(weights)), value=1.0)
             record.passed_on.register_hook(lambda grad: grad * padded.to(grad).view(-1, *[1] * (grad.ndim - 1)))
-        if source.features.device.type == "cpu" or self._steps % CHECK_PERIOD == 0:
+        if is_free_to_read(source.features) or self._steps % CHECK_PERIOD == 0:
             self.check()
         self._steps += 1
         self.last_step = task_loss.detach(), detached(source), detached(target)

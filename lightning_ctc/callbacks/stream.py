@@ -68,6 +68,11 @@ class TargetStream:
 
     def _index(self) -> Iterator[tuple[Any, Position]]:
         loader = self._loader
+        if self._torch_only and loader.batch_sampler is not None:
+            # One indexing operation, where a loader would take each row apart and stack them again.
+            for rows, position in self._deal_indices():
+                index = torch.as_tensor(rows)
+                yield [tensor[index] for tensor in loader.dataset.tensors], position  # type: ignore[attr-defined]
         # Workers read ahead, so the position after each batch waits here until that batch is used.
         positions: deque[Position] = deque()
         indices = _record_positions(self._deal_indices(), positions)

@@ -23,15 +23,17 @@ def match_predictions(confusion: Tensor, predicted: Tensor, source_prior: Tensor
 
 
 def match_predictions_sparsely(confusion: Tensor, predicted: Tensor, source_prior: Tensor, penalty: Tensor) -> Tensor:
-    """RLLS: the same two norms, not squared. Each round solves the ridge problem that bounds it from above."""
-    ridge = penalty.square()
-    for _ in range(50):
-        prior = match_predictions(confusion, predicted, source_prior, ridge)
+    """RLLS: the same two norms, not squared.
+
+    Its solution is the ridge solution at which ``ridge * change = penalty * misfit``, found by bisection.
+    """
+    log_ridge, step = torch.full_like(penalty, -8.0), 8.0
+    for _ in range(18):
+        prior = match_predictions(confusion, predicted, source_prior, log_ridge.exp())
         misfit = (prior @ confusion - predicted).norm()
         change = class_weights(prior - source_prior, source_prior).norm()
-        previous, ridge = ridge, penalty * misfit / change.clamp_min(1e-6)
-        if (ridge - previous).abs() <= 1e-4 * previous + TINY:
-            break
+        log_ridge = log_ridge + step * (penalty * misfit - log_ridge.exp() * change).sign()
+        step /= 2
     return prior
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_ctc.functional._tensors import TINY
+from lightning_ctc.functional._tensors import TINY, normalize
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -17,15 +17,30 @@ def certainty_weights(logits: Tensor) -> Tensor:
     return 1 + torch.exp(-entropy(logits.detach()))
 
 
-def class_confusion(logits: Tensor, temperature: float) -> Tensor:
-    """MCC: the off-diagonal mass of the row-normalised class-by-class matrix, over the class count.
-
-    Row c of that matrix sums to class c's weighted mass, so only the diagonal has to be computed.
-    """
+def class_masses(logits: Tensor, temperature: float) -> Tensor:
+    """``(2, classes)``: the diagonal and the row sums of MCC's class-by-class matrix, which is all that it needs."""
     soft = logits / temperature
     shares = soft.softmax(1)
     weighted = shares * certainty_weights(soft)[:, None]
-    return 1 - ((weighted * shares).sum(0) / weighted.sum(0).clamp_min(TINY)).mean()
+    return torch.stack([weighted * shares, weighted]).mean(1)
+
+
+def class_confusion(masses: Tensor) -> Tensor:
+    """MCC: the off-diagonal mass of the row-normalised matrix, over the class count."""
+    return 1 - (masses[0] / masses[1].clamp_min(TINY)).mean()
+
+
+def directions(features: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(features - features.mean(0), dim=1)
+
+
+def neighbor_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int, balance: float) -> Tensor:
+    """Each query's mean vote among its most similar keys. A vote of zeros marks an empty slot."""
+    filled = votes.sum(1)
+    votes = normalize(votes / (normalize(votes.sum(0)) + 1e-3) ** balance)
+    # Cosines lie between -1 and 1, so empty slots come last.
+    nearest = torch.addmm(3 * filled, queries, keys.T).topk(neighbors, sorted=False).indices
+    return normalize(votes[nearest].sum(1))
 
 
 def ramp(progress: Tensor) -> Tensor:

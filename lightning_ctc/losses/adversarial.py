@@ -10,9 +10,8 @@ from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import normalize, scale_gradient
 from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.discriminator import Discriminator
 from lightning_ctc.priors.base import PriorEstimator
-
-HIDDEN_UNITS = 256
 
 
 class AdversarialLoss(AdaptationLoss):
@@ -52,7 +51,7 @@ class AdversarialLoss(AdaptationLoss):
         n, class_weights = len(source.features), context.source_weights()
         source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
         weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
-        logits = self._discriminate(inputs)
+        logits = self._discriminate(inputs, weights)
         margins = torch.cat([logits[:n], -logits[n:]])
         self._readings[f"{self._term}_accuracy"] = (weights * (margins > 0)).sum()
         return {self._term: (weights * F.softplus(-margins)).sum()}
@@ -61,9 +60,10 @@ class AdversarialLoss(AdaptationLoss):
         """The discriminator's input, and a weight for each row."""
         return features, features.new_ones(len(features))
 
-    def _discriminate(self, inputs: Tensor) -> Tensor:
+    def _discriminate(self, inputs: Tensor, weights: Tensor | None = None) -> Tensor:
         assert self.discriminator is not None
-        logits = self.discriminator(inputs)
+        is_ours = isinstance(self.discriminator, Discriminator)
+        logits = self.discriminator(inputs, weights) if is_ours else self.discriminator(inputs)
         if logits.shape not in ((len(inputs),), (len(inputs), 1)):
             raise ValueError(
                 f"`discriminator` must return one logit a row, but returned {tuple(logits.shape)} for {len(inputs)} rows."
@@ -75,9 +75,7 @@ class AdversarialLoss(AdaptationLoss):
 
     def _build_discriminator(self, width: int) -> None:
         if self.discriminator is None:
-            self.discriminator = nn.Sequential(
-                *_hidden_layer(width), *_hidden_layer(HIDDEN_UNITS), nn.Linear(HIDDEN_UNITS, 1, dtype=torch.float32)
-            )
+            self.discriminator = Discriminator(width)
             return
         # A trial run checks the width now, and makes lazy layers create their parameters.
         example = next(self.discriminator.parameters(), torch.zeros(()))
@@ -86,9 +84,3 @@ class AdversarialLoss(AdaptationLoss):
                 self._discriminate(example.new_zeros(2, width))
         except RuntimeError as error:
             raise ValueError(f"`discriminator` must accept rows of width {width}, but it failed: {error}") from error
-
-
-def _hidden_layer(width: int) -> list[nn.Module]:
-    # It always sees the global batch, so these statistics are the same on any number of ranks.
-    norm = nn.BatchNorm1d(HIDDEN_UNITS, track_running_stats=False, dtype=torch.float32)
-    return [nn.Linear(width, HIDDEN_UNITS, bias=False, dtype=torch.float32), norm, nn.ReLU()]

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lightning_ctc._domains import detached, standardize, with_checked_labels
 from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc._domains import detached, standardize, with_checked_labels
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.distributed import Shard, gather_domains
 from lightning_ctc.domain import Domain
@@ -75,6 +75,8 @@ class AdaptationLoss(FullPrecisionModule):
 
     #: Whether the ramp multiplies the whole loss.
     _ramps: bool = False
+    #: The share of the run that passes before that ramp begins.
+    delay: float = 0.0
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
 
@@ -129,9 +131,9 @@ class AdaptationLoss(FullPrecisionModule):
         """
         source, target = standardize(source, target)
         with no_autocast(source.features.device):
-            known = None if prior is None else as_prior(prior, self.num_classes).to(source.features)
             if not self._built:
-                self._size_from(source, known)
+                self._size_from(source, prior)
+            known = None if prior is None else as_prior(prior, self.num_classes).to(source.features)
             self._check_sizes(source.features.shape[1], self.num_classes)
             if self.num_classes is not None:
                 source = with_checked_labels(source, self.num_classes)
@@ -139,7 +141,8 @@ class AdaptationLoss(FullPrecisionModule):
             context = self._context_alone(source, target, shard, known, progress, head)
             value = self._evaluate(source, target, context)
         if self.training:
-            self.calls += 1
+            # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
+            self.calls = self.calls + 1
             self._last_batch = detached(source), detached(target)
         return value
 
@@ -177,7 +180,7 @@ class AdaptationLoss(FullPrecisionModule):
                 self._build(num_features, num_classes)
                 self.to(device, dtype)
 
-    def _size_from(self, source: Domain, prior: Tensor | None) -> None:
+    def _size_from(self, source: Domain, prior: Tensor | Sequence[float] | None) -> None:
         if self._has_parameters():
             raise ValueError(
                 f"Outside the callback, {type(self).__name__} needs `num_features=` and `num_classes=`, so that its"
@@ -221,7 +224,7 @@ class AdaptationLoss(FullPrecisionModule):
             counted = self.running.class_rows if self.training else self.running.class_rows + classes.sum(0)
             source_prior = normalize(counted).to(classes)
             if known is None and self.running.estimator is not None:
-                prior = self.running.estimate.to(classes, copy=True)
+                prior = self.running.estimate.to(classes)
         elif known is not None and source.labels is None:
             raise ValueError("`prior` reweights the source by class, so pass `Domain(features, logits, labels)`.")
         elif source.labels is not None and source.labels.ndim == 1:
@@ -259,7 +262,10 @@ class AdaptationLoss(FullPrecisionModule):
         total = sum(others, first)
         if check and is_free_to_read(total) and not total.isfinite():
             raise non_finite_error([key for key, term in self.terms.items() if not term.isfinite()])
-        return total * (self.weight * context.ramp if self._ramps else self.weight)
+        if not self._ramps:
+            return total * self.weight
+        delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None
+        return total * self.weight * (context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0))
 
     def _options(self) -> dict[str, Any]:
         """The constructor's plain arguments."""

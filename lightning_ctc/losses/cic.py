@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc._checks import check_count, check_non_negative, check_share
 from lightning_ctc.distributed import world_size
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._kernel import GaussianKernel
@@ -34,6 +33,7 @@ class CIC(AdaptationLoss):
         components: The width d of an orthonormal projection W that is applied first; ``None`` for no projection.
         preserve: The weight of the target-information term. The paper's is 1e-3.
         bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
+        delay: The share of the run that passes before the ramp begins.
 
     Example:
         >>> source = Domain(torch.tensor([[0.0], [9.0]]), labels=torch.tensor([0, 1]))
@@ -53,6 +53,7 @@ class CIC(AdaptationLoss):
         components: int | None = None,
         preserve: float = 0.0,
         bandwidth: float | Sequence[float] | None = None,
+        delay: float = 0.0,
         ramp_steps: int | None = None,
         num_features: int | None = None,
         num_classes: int | None = None,
@@ -67,7 +68,8 @@ class CIC(AdaptationLoss):
         )
         check_count(components=components)
         check_non_negative(preserve=preserve)
-        self.components, self.preserve = components, preserve
+        check_share(delay=delay)
+        self.components, self.preserve, self.delay = components, preserve, delay
         self.bandwidth = None if bandwidth is None else as_sigmas(bandwidth)
         self.subspace: Projection | None = None
         self._build_if_sized()

@@ -1,6 +1,5 @@
 """The orthonormal projection W."""
 
-import geoopt
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +15,8 @@ class Projection(nn.Module):
         super().__init__()
         if components > num_features:
             raise ValueError(f"`components` is {components}, but there are only {num_features} features. Lower it.")
+        import geoopt  # Slow to import, and most runs have no projection.
+
         start = geoopt.Stiefel().projx(torch.randn(num_features, components, dtype=torch.float32))
         self.free = nn.Parameter(start.contiguous())
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ctc._domains import standardize, with_checked_labels
 from lightning_ctc._checks import check_count
+from lightning_ctc._domains import standardize, with_checked_labels
 from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._label_shift import Z_95, interval_around, sampling_variance

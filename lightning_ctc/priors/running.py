@@ -19,6 +19,8 @@ from lightning_ctc.priors.rlls import RLLS
 
 ESTIMATORS: dict[str, type[PriorEstimator]] = {"mmd": KernelQP, "bbse": BBSE, "rlls": RLLS, "mlls": MLLS}
 TRAINING_DECAY = 0.98
+#: Estimators hold classes x classes matrices.
+MOST_CLASSES = 5000
 #: An estimate is distrusted when its margins sum to more than this; the largest possible L1 error is 2.
 MOST_TRUSTED_MARGIN = 0.6
 
@@ -49,15 +51,18 @@ class RunningPrior(FullPrecisionModule):
 
     class_rows: Tensor
     estimate: Tensor
-    margin: Tensor
     batches: Tensor
 
     def __init__(self, num_classes: int, estimator: PriorEstimator | None) -> None:
         super().__init__()
+        if estimator is not None and num_classes > MOST_CLASSES:
+            raise ValueError(
+                f"A prior is estimated for at most {MOST_CLASSES:,} classes, but there are {num_classes:,}."
+                " Pass a known prior, or switch estimation off."
+            )
         self.estimator = estimator
         self.register_buffer("class_rows", torch.zeros(num_classes, dtype=torch.float32))
         self.register_buffer("estimate", torch.full((num_classes,), 1 / num_classes, dtype=torch.float32))
-        self.register_buffer("margin", torch.ones(num_classes, dtype=torch.float32))
         self.register_buffer("batches", torch.zeros((), dtype=torch.long))
         # The host's copy of `batches`, which can be read without waiting for a GPU.
         self._batches = 0
@@ -72,21 +77,19 @@ class RunningPrior(FullPrecisionModule):
         self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None, healthy: Tensor | None
     ) -> None:
         with torch.no_grad():
-            self.class_rows += classes.sum(0) if healthy is None else classes.sum(0).where(healthy, 0.0)
-            self.batches += 1
+            counts = classes.sum(0) if healthy is None else classes.sum(0).where(healthy, 0.0)
+            self.class_rows, self.batches = self.class_rows + counts, self.batches + 1
             if self.estimator is None:
                 return
             self.estimator._observe(source, target, classes, self.estimator.decay or TRAINING_DECAY, shard, healthy)
             # A compiled graph cannot count on the host, so it solves on every call.
             if torch.compiler.is_compiling() or self._count_batch():
-                estimate, margin = self.solve()
-                self.estimate.copy_(estimate)
-                self.margin.copy_(margin)
+                self.estimate = self.solve()[0]
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The estimate and its margins from all evidence so far. Reading them does not change training."""
         if self.estimator is None or self.estimator.class_rows.ndim == 0:
-            return self.estimate.clone(), self.margin.clone()
+            return self.estimate.clone(), torch.ones_like(self.estimate)
         with torch.no_grad(), no_autocast(self.estimate.device):
             raw = self.estimator._solve()
             margin = self.estimator._margin(raw)

@@ -1,0 +1,58 @@
+"""``lightning-ctc``: picks the command, and turns bad input into one line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_ctc import __version__
+from lightning_ctc._checks import import_extra
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if arguments[:1] == ["fit"]:
+            import_extra("lightning_ctc.app.fit", "images").fit(arguments[1:])
+            return
+        options = vars(_parser().parse_args(arguments))
+        command = options.pop("command")
+        if command == "demo":
+            import_extra("lightning_ctc.app.demo", "demo").run_demo(**options)
+        else:
+            getattr(import_extra("lightning_ctc.app.inference", "images"), command)(**options)
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
+        # A loader's worker puts its whole traceback before the message.
+        message = str(error).strip().rpartition("\nValueError: ")[2]
+        raise SystemExit(f"lightning-ctc: error: {message}") from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-ctc", description="Domain adaptation that allows for a change in class balance."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="adapt from MNIST to skewed UCI digits, with no download")
+    demo.add_argument("--seeds", type=_positive, default=3, help="runs of each method (default: 3)")
+    demo.add_argument("--steps", type=_positive, default=800, help="training steps a run (default: 800)")
+    demo.add_argument("--output", type=Path, default=Path("priors.png"), help="the plot (default: priors.png)")
+
+    commands.add_parser("fit", help="adapt a timm model from labelled images to unlabelled ones")
+    predict = commands.add_parser("predict", help="write each image's label and confidence to a CSV file")
+    evaluate = commands.add_parser("evaluate", help="score a run on labelled images")
+    for command in (predict, evaluate):
+        command.add_argument("run", type=Path, help="the --output folder of `fit`")
+        command.add_argument("images", type=Path, help="a folder, or a list file")
+        command.add_argument("--root", type=Path, help="what a list file's paths are relative to (default: its folder)")
+        command.add_argument("--batch_size", type=_positive, default=64)
+        command.add_argument("--num_workers", type=int, default=0)
+    predict.add_argument("--output", type=Path, required=True, help="the CSV file: path, label, confidence")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
+    return int(text)

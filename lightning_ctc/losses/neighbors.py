@@ -1,0 +1,65 @@
+"""Agreement with the nearest recent target rows."""
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._checks import check_count, check_non_negative, check_share
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._predictions import directions, neighbor_votes
+from lightning_ctc.functional._tensors import every_nth
+from lightning_ctc.losses.base import AdaptationLoss, Context
+
+
+class NeighborAgreement(AdaptationLoss):
+    """``1 - p . q``, where p is a target row's prediction and q the mean prediction of its nearest earlier rows.
+
+    Args:
+        neighbors: How many rows vote, by cosine similarity of centred features.
+        memory: How many of the latest target rows are searched.
+        balance: Votes for a class are divided by its share of all votes, to this power. With 0, large classes
+            swallow small ones; with 1, they are split.
+        delay: The share of the run that passes before the ramp begins.
+    """
+
+    _ramps = True
+    _needs_logits = True
+
+    keys: Tensor
+    votes: Tensor
+
+    def __init__(
+        self,
+        *,
+        weight: float = 1.0,
+        neighbors: int = 5,
+        memory: int = 512,
+        balance: float = 0.5,
+        delay: float = 0.25,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(weight=weight, ramp_steps=ramp_steps, num_features=num_features, num_classes=num_classes)
+        check_count(neighbors=neighbors, memory=memory)
+        check_non_negative(balance=balance)
+        check_share(delay=delay)
+        if neighbors > memory:
+            raise ValueError(f"`neighbors` is {neighbors}, but `memory` holds only {memory} rows. Raise `memory`.")
+        self.neighbors, self.memory, self.balance, self.delay = neighbors, memory, balance, delay
+        self._build_if_sized()
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        assert target.logits is not None
+        shares, keys = target.logits.softmax(1), directions(target.features.detach())
+        votes = neighbor_votes(keys, self.keys, self.votes, self.neighbors, self.balance)
+        if self.training:
+            healthy = (keys.sum() + shares.detach().sum()).isfinite()
+            self.keys, self.votes = (
+                torch.cat([every_nth(rows, self.memory), kept])[: self.memory].where(healthy, kept)
+                for kept, rows in ((self.keys, keys), (self.votes, shares.detach()))
+            )
+        return {"neighbors": (votes.sum(1) - (shares * votes).sum(1)).mean()}
+
+    def _build(self, num_features: int, num_classes: int) -> None:
+        self.register_buffer("keys", torch.zeros(self.memory, num_features))
+        self.register_buffer("votes", torch.zeros(self.memory, num_classes))

@@ -1,0 +1,27 @@
+# CDAN+E with the settings that its authors published for ResNet-50. Not run in full.
+#   lightning-ctc fit --config recipes/office31.yaml --source office31/amazon/images --target office31/webcam/images --output runs/a2w
+# For amazon to dslr and dslr to webcam they use --lr 0.003.
+backbone: resnet50.tv_in1k
+image_size: 224
+bottleneck: 256
+batch_size: 36
+num_workers: 4
+optimizer: sgd
+lr: 0.01
+backbone_lr_factor: 0.1
+weight_decay: 0.001
+checkpoint_every: 1000
+trainer:
+  max_steps: 50000
+adaptation:
+  prior: null  # As published. Remove this line to weight the discriminator by the estimated prior.
+  losses:
+    - class_path: lightning_ctc.CDAN
+      init_args:
+        mapping: random
+        discriminator:
+          class_path: lightning_ctc.Discriminator
+          init_args: {in_features: 1024, hidden_units: 1024, batch_norm: false, dropout: 0.5}
+  optimizer:
+    class_path: torch.optim.SGD
+    init_args: {lr: 0.01, momentum: 0.9, nesterov: true, weight_decay: 0.001}

@@ -1,0 +1,226 @@
+"""What adaptation costs, beside the peers and the floor, in one run.
+
+    pip install skada skorch pytorch-adapt geomloss   # a missing peer is left out
+    python recipes/speed.py mmd step scaling memory
+
+On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --precision bf16-mixed
+"""
+
+import argparse
+import importlib.util
+import logging
+import resource
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+import timm
+import torch
+import torch.nn.functional as F
+from shift_benchmark import Network
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
+from lightning_ctc.functional import mmd2
+
+Work = Callable[[], Any]
+
+
+def now(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def race(contenders: dict[str, Work], options: argparse.Namespace) -> dict[str, float]:
+    """Median milliseconds. The contenders take turns, so that a busy moment slows them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    start = now(options.device)
+    while min(map(len, times.values())) < 4 or now(options.device) - start < options.seconds:
+        for name, work in contenders.items():
+            before = now(options.device)
+            work()
+            times[name].append(1000 * (now(options.device) - before))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def mmd_contenders(rows: int, width: int, device: str) -> dict[str, Work]:
+    """Forward and backward passes with five bandwidths on the data's scale."""
+    source, target = (torch.randn(rows, width, device=device).add_(shift).requires_grad_() for shift in (0, 0.1))
+    sigmas = [(2 * width) ** 0.5 * 2 ** (step / 2) for step in range(-2, 3)]
+    gammas = torch.tensor([0.5 / sigma**2 for sigma in sigmas], device=device)
+    losses: dict[str, Callable[[], Tensor]] = {"ours": lambda: mmd2(source, target, bandwidth=sigmas)}
+    if importlib.util.find_spec("skada") and importlib.util.find_spec("skorch"):
+        from skada.deep.losses import dan_loss
+
+        # Its kernel is exp(-distance / sigma).
+        losses["skada"] = lambda: dan_loss(source, target, sigmas=sigmas)
+    if importlib.util.find_spec("pytorch_adapt"):
+        from pytorch_adapt.layers import MMDLoss
+
+        quadratic = MMDLoss(kernel_scales=gammas, mmd_type="quadratic", bandwidth=1)
+        losses["pytorch-adapt"] = lambda: quadratic(source, target)
+    if importlib.util.find_spec("geomloss"):
+        from geomloss import SamplesLoss
+
+        def mixture(x: Tensor, y: Tensor, **_: Any) -> Tensor:
+            squares = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :] - 2 * x @ y.mT
+            return sum(torch.exp(-gamma * squares) for gamma in gammas.tolist())
+
+        samples = SamplesLoss("gaussian", kernel=mixture, backend="tensorized")
+        losses["geomloss"] = lambda: samples(source, target)
+    both = torch.cat([source, target]).detach()
+    work = {name: lambda loss=loss: torch.autograd.grad(loss(), (source, target)) for name, loss in losses.items()}
+    return work | {"floor": lambda: (both @ both.T) @ both}
+
+
+def mmd(options: argparse.Namespace) -> None:
+    for rows in options.rows:
+        times = race(mmd_contenders(rows, 256, options.device), options)
+        peers = [value for name, value in times.items() if name not in ("ours", "floor")]
+        lead = f"; {min(peers) / times['ours']:.1f} times the fastest peer" if peers else ""
+        print(
+            f"{rows} rows a side:",
+            ", ".join(f"{name} {value:.2f} ms" for name, value in times.items()) + lead,
+            flush=True,
+        )
+
+
+class Timed(L.LightningModule):
+    """Even steps are the callback's. Odd steps are hand-written, and only pass both batches forward and backward."""
+
+    def __init__(self, net: nn.Module, target: DataLoader) -> None:
+        super().__init__()
+        self.net, self.target = net, target
+        self.times: list[float] = []
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        x, y = batch
+        if batch_idx % 2:
+            x = torch.cat([x, next(self.batches)[0].to(self.device)])
+        return F.cross_entropy(self.net(x)[: len(y)], y)
+
+    def on_train_start(self) -> None:
+        self.batches = iter(self.target)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.times.append(now(self.device.type))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), 1e-4)
+
+
+class EveryOtherStep(DomainAdaptation):
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Timed, batch: Any, batch_idx: int) -> None:
+        if batch_idx % 2 == 0:
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+
+def step(options: argparse.Namespace) -> None:
+    size = options.image_size
+    sized = {"img_size": size} if "vit" in options.backbone else {}
+    for name, net, shape, batch, steps in (
+        (
+            options.backbone,
+            timm.create_model(options.backbone, num_classes=10, **sized),
+            (3, size, size),
+            32,
+            options.steps,
+        ),
+        ("the benchmark's CNN", Network(torch.empty(1, 1, 16, 16), 10).layers, (1, 16, 16), 64, 10 * options.steps),
+        ("the benchmark's MLP", Network(torch.empty(1, 512), 10).layers, (512,), 64, 10 * options.steps),
+    ):
+        rows, labels = torch.randn(4 * batch, *shape), torch.arange(4 * batch) % 10
+        source, target = (
+            DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
+            for data in (TensorDataset(rows, labels), TensorDataset(rows + 0.1))
+        )
+        model = Timed(net, target)
+        settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
+        L.Trainer(max_epochs=1, callbacks=EveryOtherStep(target), **settings).fit(model, source)
+        durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
+        plain, adapted = durations[:-1:2], durations[1::2]
+        ratio = (adapted / plain).median()
+        print(
+            f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, median ratio {ratio:.3f}",
+            flush=True,
+        )
+
+
+def loss_call(make: Callable[..., nn.Module], rows: int, width: int, classes: int, device: str) -> Work:
+    loss = make(num_features=width, num_classes=classes).to(device)
+    source, target = (torch.randn(rows, width, device=device, requires_grad=True) for _ in range(2))
+    logits, labels = torch.randn(rows, classes, device=device), torch.randint(classes, (rows,), device=device)
+    # Enough calls to include one refresh of the running prior.
+    calls = max(10, classes // 4) if rows <= 64 else 1
+
+    def work() -> int:
+        for _ in range(calls):
+            loss(Domain(source, logits, labels), Domain(target, logits)).backward()
+        return calls
+
+    return work
+
+
+def peak_bytes(work: Work, device: str) -> int:
+    """The most tensor memory that the work holds at once."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max())
+
+
+def scaling(options: argparse.Namespace) -> None:
+    rows = options.rows[0]
+    shapes = [(rows, 256, 10), (10 * rows, 256, 10), (100 * rows, 256, 10), (rows, 2560, 10), (rows, 256, 100)]
+    for name, make in (("CIC", CIC), ("CDAN with BBSE", lambda **sizes: CDAN(estimator="bbse", **sizes))):
+        for shape in shapes + [(rows, 2048, classes) for classes in options.classes]:
+            work = loss_call(make, *shape, options.device)
+            megabytes, start = peak_bytes(work, options.device) / 1e6, now(options.device)
+            calls = work()
+            milliseconds = 1000 * (now(options.device) - start) / calls
+            print(f"{name}, (rows, features, classes) = {shape}: {milliseconds:.1f} ms, {megabytes:.1f} MB", flush=True)
+
+
+def memory(options: argparse.Namespace) -> None:
+    source, target = (torch.randn(rows, 256, device=options.device, requires_grad=True) for rows in (7000, 93000))
+    start = now(options.device)
+    mmd2(source, target).backward()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(
+        f"7,000 x 93,000 rows, 256 features: {now(options.device) - start:.0f} s, {peak:.2f} GB at the process's peak"
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (mmd, step, scaling, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
+    parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
+    parser.add_argument("--seconds", type=float, default=3, help="for each race")
+    parser.add_argument("--backbone", default="resnet18")
+    parser.add_argument("--image_size", type=int, default=128)
+    parser.add_argument("--precision", default="32-true")
+    parser.add_argument("--steps", type=int, default=20)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    for name in options.parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

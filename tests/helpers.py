@@ -1,0 +1,162 @@
+"""Known shifts, small models and slow, plain references."""
+
+import math
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, Domain, NeighborAgreement
+
+ROOT = Path(__file__).parent.parent
+WIDTH, FEATURES, CLASSES = 6, 8, 3
+SIZES = {"num_features": FEATURES, "num_classes": CLASSES}
+
+LOSSES = {
+    "mmd": MMD,
+    "cic": CIC,
+    "ctc": CTC,
+    "ctc_projected": lambda **sizes: CTC(components=4, preserve=0.1, **sizes),
+    "dann": DANN,
+    "cdan": CDAN,
+    "cdan_random": lambda **sizes: CDAN(mapping="random", random_features=32, **sizes),
+    "mcc": MCC,
+    "running_mcc": lambda **sizes: MCC(memory=0.9, **sizes),
+    "neighbors": NeighborAgreement,
+}
+
+
+def blobs(counts, *, shift=0.0, seed=0, spread=0.7):
+    """Shuffled Gaussian classes on the first axes; ``shift`` moves all of them the same way."""
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.repeat_interleave(torch.tensor(counts))
+    y = y[torch.randperm(len(y), generator=generator)]
+    x = 3 * F.one_hot(y, WIDTH) + spread * torch.randn(len(y), WIDTH, generator=generator)
+    return x + shift * torch.tensor([1.0, -1.0, 0.0, 1.0, -1.0, 0.5]), y
+
+
+def loader(*tensors, batch_size=12, **options):
+    return DataLoader(TensorDataset(*tensors), batch_size, **options)
+
+
+def source_loader(batch_size=12):
+    return loader(*blobs([16, 16, 16]), batch_size=batch_size)
+
+
+def target_rows(rows=12):
+    return blobs([rows // 2, rows // 3, rows - rows // 2 - rows // 3], shift=0.7, seed=1)[0]
+
+
+def target_loader(rows=12, batch_size=12):
+    """By default one batch holds every row, so their order cannot matter."""
+    return loader(target_rows(rows), batch_size=batch_size)
+
+
+def domains(n=12, m=10, dtype=torch.float64, grad=False):
+    def draw(*shape):
+        return torch.randn(*shape, dtype=dtype).requires_grad_(grad)
+
+    source = Domain(draw(n, FEATURES), draw(n, CLASSES), torch.arange(n) % CLASSES)
+    return source, Domain(draw(m, FEATURES), draw(m, CLASSES))
+
+
+class Layers:
+    """Mixed into either package's LightningModule."""
+
+    def __init__(self, norm=False, dropout=0.0, outputs=CLASSES, seed=0, lr=0.05):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.lr = lr
+        # The head comes first, so that finding it cannot rely on the order of definition.
+        self.head = nn.Linear(FEATURES, outputs)
+        middle = nn.BatchNorm1d(FEATURES) if norm else nn.Identity()
+        self.backbone = nn.Sequential(nn.Linear(WIDTH, FEATURES), middle, nn.Tanh(), nn.Dropout(dropout))
+
+    def forward(self, x):
+        return self.head(self.backbone(x))
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+class Model(Layers, L.LightningModule):
+    pass
+
+
+def make_trainer(*callbacks, package=L, **options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    limit = {} if {"max_epochs", "max_steps"} & options.keys() else {"max_steps": 4}
+    return package.Trainer(callbacks=list(callbacks), enable_model_summary=False, **quiet | limit | options)
+
+
+def fit(model, *callbacks, source=None, validation=None, ckpt_path=None, **options):
+    trainer = make_trainer(*callbacks, **options)
+    trainer.fit(model, source_loader() if source is None else source, validation, ckpt_path=ckpt_path)
+    return trainer
+
+
+def accuracy(model, x, y):
+    with torch.no_grad():
+        return (model.eval()(x).argmax(1) == y).float().mean().item()
+
+
+def assert_same_weights(first, second, atol=1e-5):
+    theirs = second.state_dict()
+    for name, value in first.state_dict().items():
+        torch.testing.assert_close(
+            value, theirs[name], atol=atol, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def assert_untouched(model):
+    for module in model.modules():
+        assert not {"forward", "training_step", "manual_backward"} & vars(module).keys()
+        assert not module._forward_hooks and not module._forward_pre_hooks
+
+
+def gaussian(a, b, sigmas):
+    return sum(math.exp(-(math.dist(a, b) ** 2) / (2 * sigma**2)) for sigma in sigmas) / len(sigmas)
+
+
+def loop_mmd(source, target, sigmas, weights=None, unbiased=False):
+    weights = [1.0] * len(source) if weights is None else weights.tolist()
+    s = [(row, w / sum(weights)) for row, w in zip(source.tolist(), weights, strict=True)]
+    t = [(row, 1 / len(target)) for row in target.tolist()]
+
+    def block(first, second):
+        skip = unbiased and first is second
+        pairs = ((a, b) for i, a in enumerate(first) for j, b in enumerate(second) if not (skip and i == j))
+        total = sum(a[1] * b[1] * gaussian(a[0], b[0], sigmas) for a, b in pairs)
+        return total / (1 - sum(w * w for _, w in first)) if skip else total
+
+    return block(s, s) + block(t, t) - 2 * block(s, t)
+
+
+def median_sigma(rows):
+    return torch.pdist(rows.detach()).quantile(0.5).item()
+
+
+def dense_kernel(first, second, sigmas):
+    squares = (first[:, None] - second).square().sum(2)
+    return sum(torch.exp(-squares / (2 * sigma**2)) for sigma in sigmas) / len(sigmas)
+
+
+def scipy_simplex(objective, size):
+    from scipy.optimize import minimize
+
+    constraint = {"type": "eq", "fun": lambda x: x.sum() - 1}
+    start, options = [1 / size] * size, {"ftol": 1e-15, "maxiter": 1000}
+    return minimize(objective, start, method="SLSQP", bounds=[(0, 1)] * size, constraints=constraint, options=options)
+
+
+def scipy_prior(source, labels, target, sigmas):
+    groups = F.one_hot(labels).double() / labels.bincount().clamp_min(1)
+    a = (groups.T @ dense_kernel(source, source, sigmas) @ groups).detach().numpy()
+    b = (groups.T @ dense_kernel(source, target, sigmas).mean(1)).detach().numpy()
+    return torch.tensor(scipy_simplex(lambda x: x @ a @ x - 2 * b @ x, len(b)).x)

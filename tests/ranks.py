@@ -1,0 +1,161 @@
+"""Scenarios that run in real processes: `torchrun -m tests.ranks NAME`. Each rank saves what it ends with.
+
+Called with one process, a scenario works on the whole global batch, and is its own reference.
+"""
+
+import contextlib
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation
+from lightning_ctc.priors import BBSE, MLLS
+from tests.helpers import LOSSES, SIZES, Model, blobs, loader, make_trainer, target_rows
+from tests.test_callback import sgd
+from tests.test_lightning import Manual
+
+RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+NODES = RANKS // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def mine(rows, sizes=None):
+    return rows.chunk(RANKS)[RANK] if sizes is None or RANKS == 1 else rows.split(sizes)[RANK]
+
+
+def source_batches(sizes=None):
+    """Each batch is sorted by class, so every rank lacks one."""
+    batches = []
+    for seed in range(4):
+        x, y = blobs([4, 4, 4], seed=seed)
+        batches.append((mine(x[y.argsort()], sizes), mine(y.sort().values, sizes)))
+    return DataLoader(batches, batch_size=None)
+
+
+def train(model, *callbacks, source=None, ckpt_path=None, **options):
+    ranks = {"strategy": "ddp", "devices": RANKS // NODES, "num_nodes": NODES} if RANKS > 1 else {}
+    trainer = make_trainer(*callbacks, use_distributed_sampler=False, **ranks, **options)
+    trainer.fit(model, source or source_batches(), ckpt_path=ckpt_path)
+
+
+def target():
+    return loader(target_rows(24), batch_size=12 // RANKS, shuffle=True)
+
+
+def in_callback(make_losses, model_class=Model, trainer=None, **options):
+    model = model_class()
+    # Rank zero's seed is the reference's; the others must follow it.
+    torch.manual_seed(RANK)
+    adapt = DomainAdaptation(target(), losses=make_losses(), optimizer=sgd, **options)
+    train(model, adapt, **trainer or {})
+    state = adapt.state_dict()["objective"]
+    # Rows are remembered in rank order, which is no part of the result.
+    state = {key: x for key, x in state.items() if not key.endswith(("keys", "votes", "source_rows", "target_logits"))}
+    return {"model": model.state_dict(), "ours": state, "prior": adapt.target_prior}
+
+
+class Alone(Model):
+    def __init__(self, make_loss, sizes=None):
+        super().__init__()
+        torch.manual_seed(RANK)
+        self.align, self.sizes = make_loss(**SIZES), sizes
+
+    def training_step(self, batch, batch_idx):
+        fs, ft = self.backbone(batch[0]), self.backbone(mine(target_rows(), self.sizes and self.sizes[::-1]))
+        source = Domain(fs, self.head(fs), batch[1])
+        # A mean over uneven ranks is not the global mean, so there only our terms count.
+        task_loss = F.cross_entropy(source.logits, batch[1]) * (self.sizes is None)
+        return task_loss + self.align(source, Domain(ft, self.head(ft)), head=self.head)
+
+
+def alone(make_loss, sizes=None):
+    model = Alone(make_loss, sizes)
+    train(model, source=source_batches(sizes))
+    return {"model": model.state_dict(), "prior": model.align.target_prior}
+
+
+class OurTermsOnly(Model):
+    def training_step(self, batch, batch_idx):
+        return 0 * super().training_step(batch, batch_idx)
+
+
+def uneven_in_callback(sizes):
+    model, losses = OurTermsOnly(), [make() for make in LOSSES.values()]
+    adapt = DomainAdaptation(loader(target_rows(11), batch_size=64), losses=losses, optimizer=sgd, seed=0)
+    train(model, adapt, source=source_batches(sizes))
+    return {"model": model.state_dict(), "prior": adapt.target_prior}
+
+
+def resumed():
+    """From the reference's checkpoint, so with another number of ranks."""
+    model, adapt = Model(), DomainAdaptation(target(), losses=[CTC(), CDAN()], optimizer=sgd, seed=0)
+    saving = ModelCheckpoint("saved" if RANKS == 1 else "later", "{step}", save_top_k=-1)
+    train(
+        model,
+        adapt,
+        saving,
+        ckpt_path="saved/step=4.ckpt" if RANKS > 1 else None,
+        max_epochs=2,
+        enable_checkpointing=True,
+    )
+    return {"model": model.state_dict(), "prior": adapt.target_prior}
+
+
+def estimators_alone():
+    (x, y), target_x = blobs([20, 20, 20], spread=2), blobs([40, 15, 5], seed=1, spread=2)[0]
+    results = {}
+    for estimator in (BBSE(), MLLS()):
+        estimator.update(Domain(mine(x), mine(x)[:, :3], mine(y)), Domain(mine(target_x), mine(target_x)[:, :3]))
+        results[type(estimator).__name__] = estimator.compute(), estimator.interval()
+    return results
+
+
+def collectives():
+    """How many one step makes, besides DDP's own."""
+    counts, made = [], []
+
+    class Counting(Model):
+        def on_train_batch_end(self, *args):
+            counts.append(len(made))
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_gather", "all_reduce"):
+            original = getattr(dist, name)
+            stack.callback(setattr, dist, name, original)
+            setattr(dist, name, lambda *args, original=original, **kwargs: made.append(1) or original(*args, **kwargs))
+        train(Counting(), DomainAdaptation(target()))
+    return counts[2] - counts[1]
+
+
+def every_loss():
+    results = {}
+    for name, make in LOSSES.items():
+        results[f"callback {name}"] = in_callback(lambda make=make: [make()], prior="mmd")
+        results[f"alone {name}"] = alone(make)
+        results[f"uneven alone {name}"] = alone(make, [9, 3])
+    return results | {
+        "defaults": in_callback(lambda: None),
+        "reweighted": in_callback(lambda: [CDAN()], prior=[0.6, 0.3, 0.1], reweight=True),
+        "manual": in_callback(lambda: [CTC(), CDAN()], Manual),
+        "accumulated": in_callback(lambda: [CTC(), CDAN()], trainer={"accumulate_grad_batches": 2}),
+        "uneven callback": uneven_in_callback([9, 3]),
+        "resumed": resumed(),
+        "estimators": estimators_alone(),
+        "collectives": collectives(),
+    }
+
+
+def all_at_once():
+    return {"even": in_callback(lambda: [make() for make in LOSSES.values()]), "uneven": uneven_in_callback([5, 3, 4])}
+
+
+def two_nodes():
+    return in_callback(lambda: [CTC(), CDAN()])
+
+
+if __name__ == "__main__":
+    torch.save(globals()[sys.argv[1]](), f"rank_{RANK}.pt")

@@ -1,0 +1,318 @@
+"""The callback against hand-written modules, and on known shifts."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_ctc import CDAN, CIC, CTC, MMD, AdaptationLoss, Domain, DomainAdaptation
+from tests.helpers import (
+    LOSSES,
+    SIZES,
+    Model,
+    accuracy,
+    assert_same_weights,
+    assert_untouched,
+    blobs,
+    fit,
+    loader,
+    source_loader,
+    target_loader,
+    target_rows,
+)
+
+PRIOR = [0.6, 0.3, 0.1]
+
+
+class HandWritten(Model):
+    """What a user would write without the callback."""
+
+    def __init__(self, align, policy="joint", prior=PRIOR, **options):
+        super().__init__(**options)
+        self.align, self.policy, self.prior = align, policy, prior
+
+    def features(self, x):
+        if self.policy == "joint":
+            return self.backbone(torch.cat([x, target_rows()])).split([len(x), 12])
+        norm, parts = self.backbone[1], []
+        for domain, rows in (("source", x), ("target", target_rows())):
+            norm.track_running_stats = domain == self.policy
+            parts.append(self.backbone(rows))
+        return parts
+
+    def training_step(self, batch, batch_idx):
+        fs, ft = self.features(batch[0])
+        source, target = Domain(fs, self.head(fs), batch[1]), Domain(ft, self.head(ft))
+        extra = self.align(source, target, prior=self.prior, progress=self.global_step / 4, head=self.head)
+        return F.cross_entropy(source.logits, batch[1]) + extra
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.05)
+
+
+@pytest.mark.parametrize("policy", ["joint", "target", "source"])
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "ctc_projected"])
+def test_weights_and_statistics_equal_a_hand_written_modules(name, policy):
+    loss = LOSSES[name](**SIZES)
+    model, reference = Model(norm=True), HandWritten(copy.deepcopy(loss), policy, norm=True)
+    fit(model, DomainAdaptation(target_loader(), losses=[loss], prior=PRIOR, batch_norm=policy, optimizer=sgd))
+    fit(reference)
+    assert_same_weights(model, reference)
+    torch.testing.assert_close(list(loss.parameters()), list(reference.align.parameters()))
+    assert (model.backbone[0].weight - Model().backbone[0].weight).abs().max() > 1e-3
+    assert_untouched(model)
+
+
+def test_cic_solves_the_prior_on_each_batch_unless_it_is_switched_off():
+    solved, reference, off, plain = Model(), HandWritten(CIC(), prior=None), Model(), HandWritten(MMD())
+    switched_off = DomainAdaptation(target_loader(), losses=[CIC()], prior=None)
+    fit(solved, DomainAdaptation(target_loader(), losses=[CIC()]))
+    fit(off, switched_off)
+    fit(reference), fit(plain)
+    assert_same_weights(solved, reference)
+    assert_same_weights(off, plain)
+    assert switched_off.target_prior is None
+
+
+def test_reweighting_equals_a_weighted_cross_entropy():
+    x, y = blobs([6, 4, 2])
+
+    class Weighted(Model):
+        def training_step(self, batch, batch_idx):
+            weights = torch.tensor(PRIOR[::-1]) / torch.tensor([6 / 12, 4 / 12, 2 / 12])
+            return (weights[y] * F.cross_entropy(self(x), y, reduction="none")).mean()
+
+    model, reference = Model(), Weighted()
+    fit(model, DomainAdaptation(target_loader(), losses=[], prior=PRIOR[::-1], reweight=True), source=loader(x, y))
+    fit(reference, source=loader(x, y))
+    assert_same_weights(model, reference)
+
+
+def test_the_running_estimate_weights_the_adversarial_losses():
+    class Spy(AdaptationLoss):
+        def compute(self, source, target, context):
+            self.weights, self.labels = context.source_weights(), source.labels
+            return {"spy": 0 * source.features.sum()}
+
+    spy = Spy()
+    fit(Model(), DomainAdaptation(loader(blobs([80, 15, 5])[0], batch_size=50), losses=[spy]), max_steps=120)
+    by_class = torch.stack([spy.weights[spy.labels == c].mean() for c in range(3)])
+    torch.testing.assert_close(by_class, 0.9 * 3 * torch.tensor([0.8, 0.15, 0.05]) + 0.1, atol=0.25, rtol=0)
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return torch.randn(6) + random.random() + np.random.rand()
+
+
+@pytest.mark.parametrize("prior", ["mmd", "bbse", "rlls", "mlls"])
+def test_watching_changes_nothing_not_even_random_numbers(prior):
+    outcomes = []
+    for callbacks in ([], [DomainAdaptation(DataLoader(Noisy(), 8), losses=[], prior=prior, reweight=False)]):
+        model = Model(norm=True, dropout=0.3)
+        random.seed(0), np.random.seed(0)
+        fit(model, *callbacks, source=loader(*blobs([16] * 3), shuffle=True), max_steps=12)
+        outcomes.append((model.state_dict(), torch.rand(1), random.random(), np.random.rand()))
+        assert all(module.training for module in model.modules())
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0)
+    assert callbacks[0].target_prior.sum().item() == pytest.approx(1)
+
+
+def test_target_labels_never_affect_training():
+    models = [Model(norm=True), Model(norm=True)]
+    for model, labels in zip(models, (torch.zeros(12).long(), torch.arange(12) + 50), strict=True):
+        fit(model, DomainAdaptation(loader(target_rows(), labels), seed=0))
+    assert_same_weights(*models, atol=0)
+
+
+def test_a_frozen_batch_norm_stays_frozen():
+    model = Model(norm=True)
+    model.backbone[1].eval()
+    for policy in ("joint", "target", "source"):
+        fit(model, DomainAdaptation(target_loader(), batch_norm=policy))
+    assert not model.backbone[1].training and not model.backbone[1].running_mean.any()
+
+
+def spurious(counts, seed, flipped):
+    """The last three features give the source's label away, and are merely offset in the target."""
+    x, y = blobs(counts, seed=seed, spread=1.0)
+    return torch.cat([x[:, :3], x[:, 3:] / 2 + (torch.tensor([5.0, 0, 0]) if flipped else 3 * F.one_hot(y, 3))], 1), y
+
+
+class Adam(Model):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+def target_accuracy(counts, **options):
+    source, (x, y) = spurious([100] * 3, 0, False), spurious(counts, 1, True)
+    model, adapt = Adam(norm=True), DomainAdaptation(loader(x, batch_size=48), **options)
+    fit(model, adapt, source=loader(*source, batch_size=48, shuffle=True, drop_last=True), max_steps=200)
+    return accuracy(model, x, y), adapt
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_helps_on_a_known_shift(name):
+    class Nothing(AdaptationLoss):
+        def compute(self, source, target, context):
+            return {"nothing": 0 * source.features.sum()}
+
+    # The baseline shares batches too, so that BatchNorm cannot take the credit.
+    baseline = target_accuracy([100] * 3, losses=[Nothing()])[0]
+    assert target_accuracy([100] * 3, losses=[LOSSES[name]()], prior=[1 / 3] * 3)[0] > baseline + 0.05
+
+
+def test_under_a_skewed_target_the_defaults_beat_plain_mmd_and_find_the_prior():
+    (ours, adapt), (plain, _) = target_accuracy([210, 60, 30]), target_accuracy([210, 60, 30], losses=[MMD()])
+    assert ours > 0.85 and ours > plain + 0.15
+    torch.testing.assert_close(adapt.target_prior, torch.tensor([0.7, 0.2, 0.1]), atol=0.1, rtol=0)
+    torch.testing.assert_close(adapt.source_prior, torch.ones(3) / 3, atol=0.02, rtol=0)
+    shift = (adapt.target_prior / adapt.source_prior).log()
+    torch.testing.assert_close(adapt.adjust_logits(torch.zeros(1, 3))[0], shift)
+
+
+@pytest.mark.parametrize("prior", ["mmd", "bbse", "rlls", "mlls"])
+def test_a_class_without_target_rows_gets_a_share_near_zero(prior):
+    x, y = blobs([70, 30, 0], seed=1)
+    model, adapt = Adam(), DomainAdaptation(loader(x, batch_size=50), prior=prior)
+    fit(model, adapt, source=loader(*blobs([50] * 3), batch_size=50), max_steps=150)
+    torch.testing.assert_close(adapt.target_prior, torch.tensor([0.7, 0.3, 0]), atol=0.06, rtol=0)
+    assert accuracy(model, x, y) > 0.95
+    assert adapt.target_prior_interval[2, 0] < 0.01
+
+
+def test_a_projection_is_folded_into_the_head():
+    model, loss = Adam(), CTC(components=4)
+    fit(model, DomainAdaptation(target_loader(), losses=[loss, CDAN()]), max_steps=20)
+    w = loss.projection.detach()
+    torch.testing.assert_close(w.T @ w, torch.eye(4))
+    torch.testing.assert_close(model.head.weight @ w @ w.T, model.head.weight)
+
+
+@pytest.mark.parametrize("labels", [lambda y: y.float(), lambda y: y[:, None].float(), lambda y: y.bool()])
+def test_a_one_logit_head(labels):
+    class Binary(Adam):
+        def training_step(self, batch, batch_idx):
+            return F.binary_cross_entropy_with_logits(self(batch[0]).flatten(), batch[1].flatten().float())
+
+    (x, y), target = blobs([50, 50]), blobs([80, 20], seed=1)[0]
+    adapt = DomainAdaptation(loader(target, batch_size=50), losses=[CTC(), CDAN()])
+    fit(Binary(outputs=1), adapt, source=loader(x, labels(y), batch_size=50), max_steps=100)
+    torch.testing.assert_close(adapt.target_prior, torch.tensor([0.8, 0.2]), atol=0.06, rtol=0)
+    assert adapt.adjust_logits(torch.zeros(4, 1)).max() < -1
+
+
+def test_soft_labels_and_ignored_rows_count_toward_the_source_prior():
+    x, y = blobs([16] * 3)
+    soft, ignoring = DomainAdaptation(target_loader()), DomainAdaptation(target_loader())
+    fit(Model(), soft, source=loader(x, 0.5 * F.one_hot(y) + torch.tensor([0.5, 0, 0])))
+    fit(Model(), ignoring, source=loader(x, y.where(y != 2, -100)))
+    torch.testing.assert_close(soft.source_prior, torch.tensor([4, 1, 1]) / 6)
+    torch.testing.assert_close(ignoring.source_prior, torch.tensor([0.5, 0.5, 0]))
+
+
+def test_regression_adapts_by_bins():
+    def sample(offset):
+        y = 4 * torch.rand(300) - 2
+        leak = y[:, None] + 0.05 * torch.randn(300, 3) if offset is None else offset + torch.randn(300, 3)
+        return torch.cat([y[:, None] + 0.3 * torch.randn(300, 3), leak], 1), y
+
+    class Regressor(Adam):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self(batch[0])[:, 0], batch[1])
+
+    source, (x, y), errors = sample(None), sample(2.0), []
+    for callbacks in ([], [DomainAdaptation(loader(x, batch_size=60))]):
+        model = Regressor(outputs=1)
+        fit(model, *callbacks, source=loader(*source, batch_size=60), max_steps=300)
+        errors.append(F.mse_loss(model(x)[:, 0], y).item())
+    assert errors[1] < errors[0] / 3
+    assert len(callbacks[0].target_prior) == 10
+
+
+def test_each_term_is_logged():
+    trainer = fit(Model(), DomainAdaptation(target_loader(), losses=[CTC(), CDAN(), MMD(), MMD(bandwidth=9.0)]))
+    terms = {
+        "task_loss",
+        "ctc",
+        "ctc_shift",
+        "ctc_head",
+        "cdan",
+        "cdan_accuracy",
+        "mmd",
+        "mmd_3",
+        "information",
+        "density",
+    }
+    assert set(trainer.callback_metrics) == {f"adapt/{term}" for term in terms}
+
+
+def test_a_dict_output_is_kept_and_none_skips_the_batch():
+    def skipping(base):
+        class Skipping(base):
+            def training_step(self, batch, batch_idx):
+                return None if batch_idx in (0, 2) else {"loss": super().training_step(batch, batch_idx), "note": 7}
+
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                assert outputs.get("note") == (None if batch_idx in (0, 2) else 7)
+
+        return Skipping
+
+    model, reference = skipping(Model)(), skipping(HandWritten)(MMD())
+    fit(model, DomainAdaptation(target_loader(), losses=[MMD()]))
+    fit(reference)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prior": "em"}, "'auto', 'mmd', 'bbse', 'rlls', 'mlls'"),
+        ({"batch_norm": "both"}, "'joint', 'target', 'source'"),
+        ({"task": "multilabel"}, "'multiclass'"),
+        ({"reweight": "yes"}, "True, False"),
+        ({"reweight": True, "prior": None}, "needs a prior"),
+        ({"losses": [CIC]}, "loss instances"),
+        ({"losses": CIC()}, "list of loss"),
+        ({"head": nn.Linear(1, 1)}, "layer's name"),
+        ({"head": "fc"}, "names no layer"),
+        ({"prior": [0.5, 0.5]}, "each of the 3 classes"),
+        ({"task": "binary"}, "head with 3 outputs"),
+        ({"optimizer": lambda parameters: None, "losses": [CTC()]}, "must return an optimizer"),
+        ({"target": None}, "has no target"),
+        ({"target": loader(torch.zeros(0, 6))}, "target is empty"),
+        ({"target": loader(torch.zeros(9, 5))}, r"refused the target batch, of shape \(9, 5\).*\(12, 6\)"),
+        ({"target": target_loader().dataset}, "pass `batch_size=`"),
+        ({"target": [target_loader(), target_loader()]}, "Several target domains"),
+        ({"source": loader(blobs([4] * 3)[0], torch.arange(12) % 3 + 1)}, "out of range: they run from 1 to 3"),
+        ({"source": loader(blobs([8] * 3)[0], torch.arange(24) // 7)}, "out of range: they run from 1 to 3"),
+        ({"source": loader(blobs([4] * 3)[0], torch.arange(12.0) % 3)}, "never cast"),
+        ({"source": loader(blobs([4] * 3)[0], torch.ones(12, 3))}, "Multi-label"),
+        ({"source": loader(blobs([4] * 3)[0])}, "No labels were found"),
+    ],
+)
+@pytest.mark.parametrize("norm", [False, True])
+def test_bad_input_names_the_cause_and_leaves_the_model_clean(options, message, norm):
+    options, model = {"target": target_loader(), "source": source_loader()} | options, Model(norm=norm)
+    source = options.pop("source")
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(model, DomainAdaptation(**options), source=source)
+    assert_untouched(model)
+
+
+def test_one_output_with_unclear_labels_asks_for_the_task():
+    class Unclear(Model):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self(batch[0])[:, 0], batch[1])
+
+    with pytest.raises(ValueError, match="task is unclear"):
+        fit(Unclear(outputs=1), DomainAdaptation(target_loader()), source=loader(torch.randn(12, 6), torch.rand(12)))

@@ -1,0 +1,65 @@
+import copy
+import subprocess
+import sys
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_ctc import DomainAdaptation
+from lightning_ctc.functional import mmd2
+from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, domains, fit, target_loader
+from tests.test_callback import sgd
+
+pytestmark = pytest.mark.cuda
+
+
+def everything():
+    return DomainAdaptation(target_loader(), losses=[make() for make in LOSSES.values()], optimizer=sgd, seed=0)
+
+
+def test_tiles_on_a_gpu_equal_the_cpus():
+    source, target = torch.randn(3000, 16), torch.randn(6000, 16) + 0.2
+    torch.testing.assert_close(mmd2(source.cuda(), target.cuda()).cpu(), mmd2(source, target), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_on_a_gpu_equals_the_cpus(name):
+    loss, batches = LOSSES[name](**SIZES).double(), domains()
+    loss(*domains())
+    moved = [type(domain)(*(x if x is None else x.cuda() for x in domain)) for domain in batches]
+    torch.testing.assert_close(copy.deepcopy(loss).cuda()(*moved).cpu(), loss(*batches))
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.1), ("16-mixed", 0.1), ("bf16-true", 0.1)]
+)
+def test_training_on_a_gpu_equals_the_cpus(precision, tolerance):
+    model, reference = Model(norm=True), Model(norm=True)
+    fit(model, everything(), accelerator="cuda", devices=1, precision=precision)
+    fit(reference, everything())
+    assert_same_weights(model.float(), reference, atol=tolerance)
+
+
+def test_the_default_step_does_not_synchronise():
+    class Strict(Model):
+        def training_step(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if self.global_step == 3 else "default")
+            return super().training_step(batch, batch_idx)
+
+    class Lenient(L.Callback):
+        def on_before_backward(self, *args):
+            torch.cuda.set_sync_debug_mode("default")
+
+    adapt = DomainAdaptation(target_loader())
+    try:
+        fit(Strict(norm=True), adapt, Lenient(), accelerator="cuda", devices=1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert adapt.target_prior.device.type == "cpu"
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_with_sync_batch_norm_equal_one():
+    command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cuda"]
+    assert "with SyncBatchNorm" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

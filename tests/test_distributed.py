@@ -1,0 +1,106 @@
+"""Real processes, over gloo on 127.0.0.1, against one process."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lightning_ctc import CDAN, CTC, DomainAdaptation
+from tests import ranks
+from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, source_loader, target_loader
+from tests.test_callback import sgd
+
+ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+
+
+def torchrun(scenario, processes, nodes=1):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", f"--nnodes={nodes}"]
+    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    launched = [
+        subprocess.Popen([*command, f"--node-rank={node}", "-m", "tests.ranks", scenario], env=os.environ | ENVIRONMENT)
+        for node in range(nodes)
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in launched] == [0] * nodes
+    finally:
+        for process in launched:
+            process.terminate()
+    return [torch.load(f"rank_{rank}.pt") for rank in range(processes * nodes)]
+
+
+def assert_equal_to_one_process(results, reference):
+    torch.testing.assert_close(results[0], reference, atol=1e-5, rtol=1e-5)
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], atol=1e-7, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("ranks"))
+        return ranks.every_loss(), torchrun("every_loss", 2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [f"{way} {name}" for way in ("callback", "alone", "uneven alone") for name in LOSSES]
+    + ["defaults", "reweighted", "manual", "accumulated", "uneven callback", "resumed", "estimators"],
+)
+def test_two_ranks_equal_one_process(two_ranks, case):
+    reference, results = two_ranks
+    cases = [result[case] for result in (reference, *results)]
+    if "model" in cases[0]:
+        assert (cases[0]["model"]["backbone.0.weight"] - Model().backbone[0].weight).abs().max() > 1e-4
+        cases = [{key: value for key, value in result.items() if value is not None} for result in cases]
+    assert_equal_to_one_process(cases[1:], cases[0])
+
+
+def test_a_default_step_makes_a_few_collectives(two_ranks):
+    assert two_ranks[0]["collectives"] == 0
+    assert [result["collectives"] for result in two_ranks[1]] == [3, 3]
+
+
+def test_three_ranks_equal_one_process():
+    assert_equal_to_one_process(torchrun("all_at_once", 3), ranks.all_at_once())
+
+
+def test_two_nodes_equal_one_process():
+    assert_equal_to_one_process(torchrun("two_nodes", 1, nodes=2), ranks.two_nodes())
+
+
+class Both(Model):
+    """Holds a loss of its own, so that one launch shows what the parent gets back from each."""
+
+    def __init__(self):
+        super().__init__()
+        self.align = LOSSES["cic"]()
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + 0 * self.align(*[ranks.Domain(batch[0], None, batch[1])] * 2)
+
+
+def test_after_ddp_spawn_the_parent_has_the_weights_and_the_priors(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    runs = []
+    for count, options in ((1, {}), (2, {"strategy": "ddp_spawn", "devices": 2})):
+        model, adapt = (
+            Both(),
+            DomainAdaptation(target_loader(12, 12 // count), losses=[CTC(**SIZES), CDAN()], optimizer=sgd),
+        )
+        fit(model, adapt, source=source_loader(48 // count), **options)
+        runs.append((model, adapt.target_prior, model.align.target_prior))
+    assert_same_weights(runs[0][0].backbone, runs[1][0].backbone)
+    torch.testing.assert_close(runs[0][1:], runs[1][1:], atol=1e-4, rtol=0)
+
+
+def test_the_users_own_check_passes_under_lightnings_ddp_launcher():
+    command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cpu"]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert output.returncode == 0, output.stderr
+    assert "2 devices equal one" in output.stdout

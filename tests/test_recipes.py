@@ -1,0 +1,94 @@
+"""Each script runs for a few steps, on data made here. The image configs are in test_cli.py."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+
+from tests.helpers import ROOT
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_script(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "recipes")
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        monkeypatch.setattr("logging.disable", lambda level: None)
+        monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_script
+
+
+def numbers(pattern, text):
+    return [float(value) for value in re.findall(pattern, text)]
+
+
+def separable(rows, width, classes, seed=0):
+    labels = np.arange(rows) % classes
+    return 4 * np.eye(width)[labels] + np.random.default_rng(seed).uniform(size=(rows, width)), labels
+
+
+@pytest.mark.parametrize("name", ["drop_in.py", "plain_loss.py"])
+def test_the_short_scripts_adapt(run, name):
+    assert numbers(r"Target accuracy: ([\d.]+)%", run(name))[0] > 90
+
+
+def test_the_text_model(run):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "great", "awful", "was"]
+    BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained("tiny")
+    BertModel(BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)).save_pretrained(
+        "tiny"
+    )
+    shares = numbers(r"(\d\.\d{4})[,\]]", run("text_model.py", "--model", "tiny", "--steps", 3).rpartition("truly")[2])
+    assert sum(shares) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--trainer.callbacks.losses+=lightning_ctc.CDAN"], ["--trainer.callbacks", "null"]]
+)
+def test_digits(run, flags):
+    rows, labels = separable(80, 16, 10)
+    for name in ("mnist_t10k", "usps_train", "usps_test"):
+        np.savez(name, x=np.repeat(50 * rows[:, None], 16, 1).astype(np.uint8), y=labels)
+    output = run(
+        "digits.py", f"--config={ROOT}/recipes/digits.yaml", "--data.arrays=.", "--trainer.max_steps=3", *flags
+    )
+    assert 0 <= numbers(r"target_accuracy\D+([\d.]+)", output)[0] <= 1
+
+
+def test_the_shift_benchmark(run):
+    Path("office_caltech_resnet18").mkdir()
+    for seed, name in enumerate(("amazon", "webcam")):
+        np.savez(f"office_caltech_resnet18/{name}", **dict(zip("xy", separable(201, 8, 3, seed), strict=True)))
+    output = run(
+        "shift_benchmark.py", ".", "none", "defaults", "--tasks", "A>W", "--seeds", 0, "--imbalances", 10, "--rank"
+    )
+    plain_error, error = numbers(r"prior L1 ([\d.]+)", output)
+    assert error < 0.1 < plain_error and "density" in output
+
+
+def test_the_papers_experiments(run):
+    Path("office_caltech_surf").mkdir(), Path("wifi").mkdir()
+    for seed, name in enumerate(("amazon", "Caltech10", "dslr", "webcam")):
+        rows, labels = separable(30, 6, 3, seed)
+        scipy.io.savemat(f"office_caltech_surf/{name}_SURF_L10.mat", {"fts": rows, "labels": labels + 1})
+    rows, labels = separable(50, 24, 3)
+    for name in ("t1t2", "t1t3", "t2t3", "hallway1", "hallway2", "hallway3"):
+        scipy.io.savemat(f"wifi/{name}.mat", {"X1": rows, "Y1": 10 * labels, "X2": rows / 2, "Y2": 10 * labels})
+    output = run("paper.py", "figure2", "figure3", "table2", "table3", "timing", "--data=.", "--repeats=1", "--rows=20")
+    means = numbers(r"\nours.* ([\d.]+) +[\d.]+ s a fit", output)
+    assert len(means) == 2 and min(means) > 90
+    assert {path.name for path in Path("runs/paper").iterdir()} == {"figure2.png", "figure3.png"}
+
+
+def test_the_speed_benchmark(run):
+    sizes = ["--rows=2", "--classes=12", "--seconds=0", "--backbone=test_resnet", "--image_size=32", "--steps=3"]
+    output = run("speed.py", "mmd", "step", "scaling", *sizes)
+    assert len(numbers(r"median ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 12
