@@ -74,12 +74,11 @@ def main() -> None:
     reference = None if "LOCAL_RANK" in os.environ else train(options.accelerator, 1, rows)
     weights = train(options.accelerator, options.devices, rows)
     if reference is not None:
+        how = " with SyncBatchNorm" if options.accelerator == "cuda" else ""
         gap = float((weights - reference).abs().max())
         if not gap <= TOLERANCE:
             sys.exit(f"{options.devices} devices DIFFER from one: weights or priors are up to {gap:.1e} apart.")
-        print(
-            f"{options.devices} devices equal one{' with SyncBatchNorm' * (options.accelerator == 'cuda')}, to {gap:.1e}."
-        )
+        print(f"{options.devices} devices equal one{how}, to {gap:.1e}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 # CDAN+E with the settings that its authors published for Office-31, and fewer steps. Not run in full.
 #   lightning-ctc fit --config recipes/office_caltech.yaml --source DATA/amazon --target DATA/webcam --output runs/a2w
-# 256 features x 10 classes is small enough for the exact map.
 backbone: resnet50.tv_in1k
 image_size: 224
 bottleneck: 256
@@ -18,10 +17,10 @@ adaptation:
   losses:
     - class_path: lightning_ctc.CDAN
       init_args:
-        mapping: exact
+        mapping: random
         discriminator:
           class_path: lightning_ctc.Discriminator
-          init_args: {in_features: 2560, hidden_units: 1024, batch_norm: false, dropout: 0.5}
+          init_args: {in_features: 1024, hidden_units: 1024, batch_norm: false, dropout: 0.5}
   optimizer:
     class_path: torch.optim.SGD
     init_args: {lr: 0.01, momentum: 0.9, nesterov: true, weight_decay: 0.001}

@@ -223,9 +223,7 @@ def timing(options: argparse.Namespace) -> None:
         start = time.perf_counter()
         CTCClassifier().fit(source, labels, X_target=target)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(
-            f"{rows} x {rows} rows, 800 features: {time.perf_counter() - start:.1f} s, {peak:.2f} GB at the process's peak"
-        )
+        print(f"{rows} x {rows} rows, 800 features: {time.perf_counter() - start:.1f} s, {peak:.2f} GB peak memory")
 
 
 def main() -> None:

@@ -146,7 +146,7 @@ def step(options: argparse.Namespace) -> None:
         plain, adapted = durations[:-1:2], durations[1::2]
         ratio = (adapted / plain).median()
         print(
-            f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, median ratio {ratio:.3f}",
+            f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, ratio {ratio:.3f}",
             flush=True,
         )
 

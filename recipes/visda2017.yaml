@@ -1,6 +1,5 @@
 # CDAN+E with the settings that its authors published for ResNet-50. Not run in full.
 #   lightning-ctc fit --config recipes/visda2017.yaml --source visda/train --target visda/validation --output runs/visda
-# 256 features x 12 classes is small enough for the exact map.
 backbone: resnet50.tv_in1k
 image_size: 224
 bottleneck: 256
@@ -18,10 +17,10 @@ adaptation:
   losses:
     - class_path: lightning_ctc.CDAN
       init_args:
-        mapping: exact
+        mapping: random
         discriminator:
           class_path: lightning_ctc.Discriminator
-          init_args: {in_features: 3072, hidden_units: 1024, batch_norm: false, dropout: 0.5}
+          init_args: {in_features: 1024, hidden_units: 1024, batch_norm: false, dropout: 0.5}
   optimizer:
     class_path: torch.optim.SGD
     init_args: {lr: 0.01, momentum: 0.9, nesterov: true, weight_decay: 0.001}

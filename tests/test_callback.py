@@ -316,3 +316,18 @@ def test_one_output_with_unclear_labels_asks_for_the_task():
 
     with pytest.raises(ValueError, match="task is unclear"):
         fit(Unclear(outputs=1), DomainAdaptation(target_loader()), source=loader(torch.randn(12, 6), torch.rand(12)))
+
+
+def planted_shift_accuracy(loss, seed=0):
+    """Fixed features, in which each class of the target has moved its own way: only the head can adapt."""
+    (x, y), (target, truth) = blobs([100] * 3, seed=seed, spread=0.5), blobs([100] * 3, seed=seed + 50, spread=0.5)
+    target = target + torch.tensor([[-1.3, 1.3, 0, 1, 0, 0], [0, -1.3, 1.3, 0, 1, 0], [1.3, 0, -1.3, 0, 0, 1]])[truth]
+    model = Adam(seed=seed)
+    model.backbone, model.head = nn.Identity(), nn.Linear(6, 3)
+    adapt = DomainAdaptation(loader(target, batch_size=60), losses=[loss])
+    fit(model, adapt, source=loader(x, y, batch_size=60), max_steps=600)
+    return accuracy(model, target, truth)
+
+
+def test_ctc_is_clearly_ahead_of_cic_on_a_planted_per_class_shift():
+    assert planted_shift_accuracy(CTC()) > planted_shift_accuracy(CIC()) + 0.1

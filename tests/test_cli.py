@@ -123,7 +123,7 @@ def test_a_vit_from_a_weights_file_at_another_size_with_a_slower_backbone():
 
 
 def test_a_run_folder_of_format_1_predicts_and_resumes():
-    """The fixture is `fit` on this file's images, with --bottleneck=0 and 2 steps. It is never written again."""
+    """The fixture is `fit` on this file's images, with test_convnext and 2 steps. It is never written again."""
     shutil.copytree(ROOT / "tests/fixtures/run_format_1", "run")
     main(["predict", "run", "target", "--output", "out.csv"])
     expected = [float(row["confidence"]) for row in read_csv("run/expected.csv")]

@@ -3,6 +3,7 @@ import csv
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -77,7 +78,7 @@ def test_the_history_stays_bounded():
     adapt = DomainAdaptation(target_loader(), losses=[])
     fit(Model(), adapt, max_steps=600)
     history = adapt.state_dict()["history"]
-    assert [point["step"] for point in history["points"]] == list(range(0, 600, 4))
+    assert [point["step"] for point in history["points"]] == list(range(1, 601, 4))
     assert 512 <= sum(len(rows) for rows, _, _ in history["recent"]) < 512 + 12
 
 
@@ -104,12 +105,19 @@ def test_a_loss_alone_gets_the_same_from_one_callback():
 
 
 def wandb_records(run):
+    """A run's file is a LevelDB log: 32 KiB blocks of fragments, each after a checksum, a length and a type."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(next(run.glob("*.wandb"))))
-    return [Record.FromString(data) for data in iter(store.scan_data, None)]
+    data, position, records, pending = next(run.glob("*.wandb")).read_bytes(), 7, [], b""
+    while position + 7 <= len(data):
+        if -position % 32768 < 7:
+            position += -position % 32768
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending, position = pending + data[position + 7 : position + 7 + length], position + 7 + length
+        if kind in (1, 4):
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -82,7 +82,7 @@ def preprocessing_for(backbone: str, image_size: int | None) -> dict[str, Any]:
 
 def transform_for(preprocessing: dict[str, Any], *, training: bool, flip: bool = False) -> Callable[[Any], Tensor]:
     return timm.data.create_transform(
-        **preprocessing, is_training=training, scale=(0.6, 1.0), hflip=0.5 if flip else 0.0, color_jitter=None
+        **preprocessing, is_training=training, scale=(0.6, 1.0), hflip=0.5 if flip else 0.0, color_jitter=0.0
     )
 
 

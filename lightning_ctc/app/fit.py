@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import lightning
+import yaml
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -51,14 +52,21 @@ def fit(arguments: list[str]) -> None:
 
     if is_first_process:
         run.mkdir(parents=True, exist_ok=True)
-        config.pop("resume")
-        (run / CONFIG).write_text(parser.dump(config, skip_none=False), encoding="utf-8")
+        (run / CONFIG).write_text(_as_yaml(parser, config), encoding="utf-8")
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         summary = built.adaptation._summary(data.classes)
         write_csv(run / PRIOR, ["label", "source", "target", "lower", "upper"], summary.prior_rows())
         built.adaptation.write_report(run / REPORT, class_names=data.classes)
         print(f"Done. Open {run / REPORT}; the estimated class balance is in {run / PRIOR}.")
+
+
+def _as_yaml(parser: ArgumentParser, config: Any) -> str:
+    """Trainer arguments left at their defaults are not saved, as a later Lightning may no longer have them."""
+    values, defaults = (yaml.safe_load(parser.dump(part, skip_none=False)) for part in (config, parser.get_defaults()))
+    values["trainer"] = {key: value for key, value in values["trainer"].items() if value != defaults["trainer"][key]}
+    del values["resume"]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 class _LastCheckpoint(ModelCheckpoint):
@@ -84,7 +92,7 @@ def _data_and_model(config: Any, saved: dict[str, Any] | None) -> tuple[ImageDom
     paths: dict[str, Any] = {key: config[key] and Path(config[key]) for key in _PATHS}
     preprocessing = preprocessing_for(config.backbone, config.image_size)
     data = ImageDomains(
-        *(paths[key] for key in ("source", "target", "validation", "root")),
+        **{key: paths[key] for key in ("source", "target", "validation", "root")},
         preprocessing=preprocessing,
         batch_size=config.batch_size,
         num_workers=int(config.num_workers),

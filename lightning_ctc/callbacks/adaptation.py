@@ -45,7 +45,7 @@ class DomainAdaptation(Monitor):
         forward: ``forward(pl_module, target_batch)`` runs a target batch at least as far as the head.
         labels: ``labels(source_batch)`` returns the labels.
         optimizer: ``optimizer(parameters)`` returns the optimizer of the losses' own parameters, or that and a
-            scheduler, which is stepped with it. The default is Adam at 1e-3.
+            scheduler, which is stepped with it. The default is Adam at 2e-3.
         batch_size: Target rows a step on each rank, when ``target`` is a Dataset.
         seed: For the target's order and the losses' initial parameters. The default derives from torch's seed.
     """

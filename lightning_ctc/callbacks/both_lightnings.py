@@ -12,5 +12,5 @@ if _chosen.name.startswith(("lightning.pytorch", "pytorch_lightning")):
     rank_zero.log = _chosen
 
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     pass

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import entries
@@ -66,8 +67,8 @@ def as_rows(captured: Any, pool: Callable[[Any], Tensor] | None) -> Tensor:
             got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
             raise ValueError(f"`features` must return a (rows, features) tensor, but returned {got}.")
         return rows
-    rows = next((value for _, value in entries(captured) if isinstance(value, Tensor)), None)
-    if rows is None or rows.ndim < 2:
+    rows = next((value for _, value in entries(captured) if isinstance(value, Tensor)), torch.empty(0))
+    if rows.ndim < 2:
         raise ValueError("The aligned layer gives no (rows, features) tensor. Name another layer in `features=`.")
     if rows.ndim == 3:
         return rows.flatten(1) if rows.shape[2] == 1 else rows.mean(1)

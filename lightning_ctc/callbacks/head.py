@@ -57,7 +57,8 @@ def choose_head(model: nn.Module, last: list[Record], labels: Tensor) -> str:
     flat = {record.name: record for record in last if is_flat(record.output)}
     if not flat:
         raise not_flat_error(last[-1])
-    declared = [module.get_classifier() for module in model.modules() if hasattr(module, "get_classifier")]
+    modules: Iterable[Any] = model.modules()
+    declared = [module.get_classifier() for module in modules if hasattr(module, "get_classifier")]
     declared = [head[0] if isinstance(head, tuple) else head for head in declared]
     names = list(flat)
     for preferred in (

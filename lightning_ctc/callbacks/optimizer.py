@@ -12,16 +12,18 @@ from lightning_ctc.distributed import average_over_ranks
 #: The first form is the one that a YAML file can name, by `class_path`.
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer] | Callable[[Iterable[nn.Parameter]], Any]
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 2e-3
 
 
 class LossOptimizer:
     def __init__(self, parameters: list[nn.Parameter], factory: OptimizerFactory | None) -> None:
         self._parameters = parameters
-        made = torch.optim.Adam(parameters, LEARNING_RATE) if factory is None else factory(parameters)
+        made: Any = torch.optim.Adam(parameters, LEARNING_RATE) if factory is None else factory(parameters)
         if isinstance(made, dict):
             made = made.get("optimizer"), made.get("lr_scheduler")
-        self._optimizer, self._scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        pair: Any = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        self._optimizer: Optimizer = pair[0]
+        self._scheduler: Any = pair[1]
         if not isinstance(self._optimizer, Optimizer) or not hasattr(self._scheduler or self._optimizer, "step"):
             raise TypeError(
                 f"`optimizer` must return an optimizer, or an optimizer and a scheduler, but returned {made!r}."

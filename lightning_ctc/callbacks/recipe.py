@@ -23,7 +23,7 @@ _DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {loss.__name__: loss for loss
 def default_losses(task: str) -> list[AdaptationLoss]:
     if task == "regression":
         return [CIC()]
-    return [MCC(memory=0.9), NeighborAgreement(), CIC(weight=3.0, delay=0.3)]
+    return [MCC(temperature=2.3, memory=0.9), NeighborAgreement(), CIC(weight=5.0, delay=0.3)]
 
 
 @dataclass

@@ -82,10 +82,10 @@ def sampling_variance(class_means: Tensor, score_variance: Tensor, present: Tens
 
 
 def shrink(estimate: Tensor, source_prior: Tensor, margin: Tensor) -> Tensor:
-    """Move toward the source prior by the part of the difference that error alone would explain (James-Stein)."""
+    """Move toward the source prior by the square of the part of the difference that error alone would explain."""
     change = estimate - source_prior
-    kept = 1 - (margin / Z_95).square().sum() / change.square().sum().clamp_min(TINY)
-    return source_prior + kept.clamp(0, 1) * change
+    explained = (margin / Z_95).square().sum() / change.square().sum().clamp_min(TINY)
+    return estimate - explained.clamp_max(1).square() * change
 
 
 def interval_around(estimate: Tensor, margin: Tensor) -> Tensor:

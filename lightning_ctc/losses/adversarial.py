@@ -66,7 +66,7 @@ class AdversarialLoss(AdaptationLoss):
         logits = self.discriminator(inputs, weights) if is_ours else self.discriminator(inputs)
         if logits.shape not in ((len(inputs),), (len(inputs), 1)):
             raise ValueError(
-                f"`discriminator` must return one logit a row, but returned {tuple(logits.shape)} for {len(inputs)} rows."
+                f"`discriminator` must return one logit a row, but gave {tuple(logits.shape)} for {len(inputs)} rows."
             )
         return logits.flatten()
 

@@ -20,7 +20,7 @@ from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, norm
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import RunningPrior, as_estimator
 
-#: Class weights from an estimate keep this much of the source prior, so no class is switched off by mistake.
+#: Class weights from an estimate keep at least this much of the source prior, so that no class is switched off.
 SOURCE_PRIOR_SHARE = 0.1
 
 
@@ -53,7 +53,9 @@ class Context:
             return None
         if self.prior is None or self.source_prior is None:
             return self.classes.sum(1)
-        prior = self.prior if self.prior_is_known else self.prior.lerp(self.source_prior, SOURCE_PRIOR_SHARE)
+        # An early estimate is mostly the model's mistakes, which weights would confirm.
+        trust = 1.0 if self.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * self.progress
+        prior = self.source_prior + trust * (self.prior - self.source_prior)
         return self.classes @ class_weights(prior, self.source_prior)
 
 

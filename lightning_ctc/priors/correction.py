@@ -1,5 +1,6 @@
 """Prior correction for a model that is already trained."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class PriorCorrection:
         estimator: str | PriorEstimator = "mlls",
     ) -> "PriorCorrection":
         """Estimate from held-out source rows, which must have the training set's class balance."""
-        metric = as_estimator(estimator, "estimator").clone().to(source_logits.device)
+        metric = copy.deepcopy(as_estimator(estimator, "estimator")).to(source_logits.device)
         metric.reset()
         source, target = as_class_logits(source_logits), as_class_logits(target_logits)
         metric.update(Domain(source, source, source_labels), Domain(target, target))
@@ -101,7 +102,7 @@ class PriorCorrection:
         if not isinstance(getattr(head, "bias", None), Tensor):
             raise ValueError("This head has no bias to fold the correction into. Use `adjust_logits` instead.")
         with torch.no_grad():
-            head.bias += self._offsets(len(head.bias)).to(head.bias)
+            head.bias.add_(self._offsets(len(head.bias)).to(head.bias))
 
     def _offsets(self, width: int) -> Tensor:
         source = as_prior(self.source_prior)

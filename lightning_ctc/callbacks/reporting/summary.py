@@ -63,10 +63,8 @@ class Summary:
         """Source and target rows on their first two principal components, in the first and in the last batches."""
         result = {}
         for moment, batches in (("Before", self.history.early), ("After", self.history.recent)):
-            source, target = (
-                torch.cat([batch[side] for batch in batches]).float().nan_to_num(0, 0, 0) for side in (0, 1)
-            )
-            rows = torch.nn.functional.pad(torch.cat([source, target]), (0, 1))
+            source, target = torch.cat([batch[0] for batch in batches]), torch.cat([batch[1] for batch in batches])
+            rows = torch.nn.functional.pad(torch.cat([source, target]).float().nan_to_num(0, 0, 0), (0, 1))
             rows = rows - rows.mean(0)
             points = rows @ torch.linalg.svd(rows, full_matrices=False).Vh[:2].T
             result[moment] = points[: len(source)], points[len(source) :]
