@@ -8,6 +8,7 @@ On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --p
 
 import argparse
 import importlib.util
+import itertools
 import logging
 import resource
 import statistics
@@ -28,6 +29,7 @@ from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
+TURNS = 5
 
 
 def now(device: str) -> float:
@@ -39,13 +41,14 @@ def now(device: str) -> float:
 def race(contenders: dict[str, Work], options: argparse.Namespace) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that a busy moment slows them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    start = now(options.device)
-    while min(map(len, times.values())) < 4 or now(options.device) - start < options.seconds:
+    for _ in range(TURNS):
         for name, work in contenders.items():
-            before = now(options.device)
-            work()
-            times[name].append(1000 * (now(options.device) - before))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+            marks = [now(options.device)]
+            while len(marks) < 2 or marks[-1] - marks[0] < options.seconds / TURNS:
+                work()
+                marks.append(now(options.device))
+            times[name] += [1000 * (after - before) for before, after in itertools.pairwise(marks)]
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def mmd_contenders(rows: int, width: int, device: str) -> dict[str, Work]:
@@ -209,7 +212,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
-    parser.add_argument("--seconds", type=float, default=3, help="for each race")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender")
     parser.add_argument("--backbone", default="resnet18")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")

@@ -18,7 +18,11 @@ MOST_MEDIAN_ROWS, BATCH_MEDIAN_ROWS = 1024, 128
 #: Bandwidths of the losses and of the running prior, as multiples of the median distance.
 DEFAULT_SCALES = (1.0, 0.5, 0.25)
 
-Tile = tuple[slice, slice, Tensor, Tensor | None]
+#: Smaller kernel values are rounded up to 2 ** this: they add nothing, and as denormals they are slow.
+_LOWEST_EXPONENT = -86.0
+
+#: Rows, columns, the sum of the kernels, and the sum of their slopes if a gradient is needed.
+Tile = tuple[slice, slice, Tensor, Any]
 
 
 def squared_distances(first: Tensor, second: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ class GaussianKernel:
     """The mean, over sigma = ``bandwidth * scale``, of ``exp(-|a - b|^2 / (2 sigma^2))`` between all rows.
 
     Args:
-        rows: ``(n, features)``, in full precision.
+        parts: Matrices in full precision, whose rows in turn are the kernel's.
         bandwidth: A constant: no gradient flows into it.
         scales: A step of sqrt(2) or 2 between neighbours saves an ``exp``, by squaring.
         own: The only rows to compute, when other ranks compute the rest.
@@ -57,7 +61,7 @@ class GaussianKernel:
 
     def __init__(
         self,
-        rows: Tensor,
+        parts: Sequence[Tensor],
         bandwidth: Tensor | float,
         scales: Sequence[float] = (1.0,),
         *,
@@ -65,26 +69,22 @@ class GaussianKernel:
         total: Callable[[Tensor], Tensor] | None = None,
         keep: bool = False,
     ) -> None:
-        self.rows = rows
+        rows = torch.cat([part.detach() for part in parts])
+        self.parts, self.size = parts, len(rows)
         self._own, self._total = own, total
-        widest = max(scales)
-        self._powers = sorted((widest / scale) ** 2 for scale in scales)
-        self._sigma = bandwidth * widest
-        values = rows.detach()
+        self._tile_rows = CPU_TILE if rows.is_cpu else ACCELERATOR_TILE
+        self._count, self._ladder = len(scales), _ladder(scales, rows.dtype)
+        # In this unit the kernel is a power of 2, which is twice as fast as a power of e.
+        self._per_unit = 1 / (bandwidth * (max(scales) * math.sqrt(math.log(2))))
         # Centring keeps |a|^2 + |b|^2 - 2ab from cancelling.
-        self._points = (values - values.mean(0)).div_(self._sigma)
-        self._offsets = self._points.square().sum(1).mul_(-0.5)
-        self._needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+        self._points = rows.sub_(rows.sum(0), alpha=1 / self.size).mul_(self._per_unit)
+        self._offsets = torch.linalg.vector_norm(self._points, dim=1).square_().mul_(-0.5)
+        self._needs_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
         self._kept = list(self._compute_tiles()) if keep and len(rows) ** 2 <= MOST_KEPT else None
 
     def times(self, weights: Tensor) -> Tensor:
         """``K @ weights`` for ``(n, groups)`` weights, without gradient; zero on the rows of other ranks."""
-        product = torch.zeros_like(weights)
-        for i, j, kernel, _ in self._tiles():
-            product[i].addmm_(kernel, weights[j])
-            if self._is_mirrored(i, j):
-                product[j].addmm_(kernel.T, weights[i])
-        return product.div_(len(self._powers))
+        return self._sum_tiles([weights])[0].div_(self._count)
 
     def group_sums(self, weights: Tensor) -> Tensor:
         """``weights' K weights`` over all ranks, without gradient."""
@@ -93,75 +93,95 @@ class GaussianKernel:
     def quadratic_form(self, weights: Tensor) -> Tensor:
         """``v' K v`` for ``(n,)`` weights, differentiable once in the rows and in the weights."""
         v = weights.detach()
-        kernel_v = torch.zeros_like(v)
-        gradient = None
-        if self._needs_gradient:
-            weighted = self._points * v[:, None]
-            gradient, slope_v = torch.zeros_like(weighted), torch.zeros_like(v)
+        weighted = self._points * v.unsqueeze(1) if self._needs_gradient else None
+        if self._own is None and self.size <= self._tile_rows:
+            # One tile needs no accumulators or slices, which at this size cost as much as the arithmetic.
+            _, _, kernel, slope = next(self._tiles())
+            sums = [kernel @ v] if weighted is None else [kernel @ v, slope @ v, slope @ weighted]
+        else:
+            sums = self._sum_tiles([v] if weighted is None else [v, v, weighted])
+        value = self.over_ranks(v.dot(sums[0]).div_(self._count))
+        of_weights = sums[0] * (2 / self._count) if weights.requires_grad else None
+        of_rows = row_scale = None
+        if weighted is not None:
+            of_rows = sums[2].addcmul_(self._points, sums[1].unsqueeze(1), value=-1)
+            row_scale = v * (2 * math.log(2) / self._count * self._per_unit)
+        return _KnownGradient.apply(value, of_weights, of_rows, row_scale, weights, *self.parts)
+
+    def _sum_tiles(self, factors: list[Tensor]) -> list[Tensor]:
+        """The sum of the kernels times the first factor, and the sum of their slopes times each other one."""
+        sums = [torch.zeros_like(factor) for factor in factors]
         for i, j, kernel, slope in self._tiles():
-            sides = [(i, j, False), (j, i, True)] if self._is_mirrored(i, j) else [(i, j, False)]
-            for into, other, mirrored in sides:
-                kernel_v[into].addmv_(kernel.T if mirrored else kernel, v[other])
-                if gradient is not None and slope is not None:
-                    facing = slope.T if mirrored else slope
-                    slope_v[into].addmv_(facing, v[other])
-                    gradient[into].addmm_(facing, weighted[other])
-        count = len(self._powers)
-        if gradient is not None:
-            gradient.addcmul_(self._points, slope_v[:, None], value=-1).mul_((v * (2 / count / self._sigma))[:, None])
-        value = self.over_ranks(v.dot(kernel_v) / count)
-        weight_gradient = kernel_v * (2 / count) if weights.requires_grad else None
-        return _KnownGradient.apply(self.rows, weights, value, gradient, weight_gradient)
+            for matrix, factor, total in zip((kernel, slope, slope), factors, sums, strict=False):
+                add_product = Tensor.addmv_ if factor.ndim == 1 else Tensor.addmm_
+                add_product(total[i], matrix, factor[j])
+                if self._own is None and i.start != j.start:
+                    add_product(total[j], matrix.T, factor[i])
+        return sums
 
     def over_ranks(self, partial: Tensor) -> Tensor:
         return partial if self._total is None else self._total(partial)
-
-    def _is_mirrored(self, i: slice, j: slice) -> bool:
-        return self._own is None and i.start != j.start
 
     def _tiles(self) -> Iterator[Tile]:
         return self._compute_tiles() if self._kept is None else iter(self._kept)
 
     def _compute_tiles(self) -> Iterator[Tile]:
-        size = CPU_TILE if self._points.device.type == "cpu" else ACCELERATOR_TILE
-        columns = _split(slice(0, len(self._points)), size)
-        if self._own is None:
-            pairs = ((i, j) for index, i in enumerate(columns) for j in columns[index:])
-        else:
-            pairs = ((i, j) for own in self._own for i in _split(own, size) for j in columns)
-        for i, j in pairs:
-            exponent = (self._offsets[i, None] + self._offsets[j]).addmm_(self._points[i], self._points[j].T)
-            if i.start < j.stop and j.start < i.stop:
-                exponent.diagonal(i.start - j.start).zero_()
-            yield i, j, *self._sum_over_bandwidths(exponent)
+        size = self._tile_rows
+        whole = slice(0, self.size)
+        columns = (
+            [(j, self._points[j], self._offsets[j]) for j in _split(whole, size)]
+            if self.size > size
+            else [(whole, self._points, self._offsets)]
+        )
+        rows = (
+            columns
+            if self._own is None
+            else [(i, self._points[i], self._offsets[i]) for own in self._own for i in _split(own, size)]
+        )
+        for index, (i, points, offsets) in enumerate(rows):
+            # The kernel is symmetric, so one process computes only the upper tiles.
+            for j, other_points, other_offsets in columns[index:] if self._own is None else columns:
+                exponent = (offsets.unsqueeze(1) + other_offsets).addmm_(points, other_points.T)
+                if i.start < j.stop and j.start < i.stop:
+                    exponent.diagonal(i.start - j.start).zero_()
+                yield i, j, *self._sum_over_bandwidths(exponent)
 
     def _sum_over_bandwidths(self, exponent: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The sum of ``exp(power * exponent)``, and its derivative in the exponent."""
-        term = exponent.clamp_(_LOWEST_EXPONENT, 0).exp()
-        if len(self._powers) == 1:
-            return term, term
-        kernel, slope = term.clone(), term.clone() if self._needs_gradient else None
-        for previous, power in zip(self._powers, self._powers[1:], strict=False):
-            squarings = round(math.log2(power / previous))
-            if squarings <= 2 and abs(power / previous / 2**squarings - 1) < _LADDER_TOLERANCE[term.dtype]:
-                if power > 16:
-                    term.clamp_min_(math.exp(_LOWEST_EXPONENT / 2**squarings))
-                for _ in range(squarings):
-                    term.mul_(term)
+        """The sum of ``2 ** (power * exponent)``, and the same sum with each term times its power."""
+        exponent.clamp_(_LOWEST_EXPONENT, 0)
+        kernel = term = exponent.exp2() if any(step is None for _, step in self._ladder) else exponent.exp2_()
+        slope = term if self._needs_gradient else None
+        for index, (power, squarings) in enumerate(self._ladder):
+            if squarings is None:
+                term = (exponent * power).clamp_min_(_LOWEST_EXPONENT).exp2_()
             else:
-                term = (exponent * power).clamp_min_(_LOWEST_EXPONENT).exp_()
-            kernel.add_(term)
+                term = term.clamp_min(2 ** (_LOWEST_EXPONENT / 2**squarings)) if power > 17 else term
+                for _ in range(squarings):
+                    term = term * term if term is kernel else term.mul_(term)
             if slope is not None:
-                slope.add_(term, alpha=power)
+                slope = slope.add_(term, alpha=power) if index else slope.add(term, alpha=power)
+            # With equal bandwidths the term is still the first kernel, which must then stay as it is.
+            kernel = kernel + term if term is kernel else kernel.add_(term)
         return kernel, slope
 
 
-#: Smaller kernel values are rounded up to exp(-60): they add nothing, and as denormals they are slow.
-_LOWEST_EXPONENT = -60.0
-_LADDER_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-13}
+def _ladder(scales: Sequence[float], dtype: torch.dtype) -> list[tuple[float, int | None]]:
+    """For each narrower kernel, its power of the widest, and how many squarings of the one before give it."""
+    powers = sorted((max(scales) / scale) ** 2 for scale in scales)
+    tolerance = 1e-13 if dtype == torch.float64 else 1e-6
+    steps = []
+    for index in range(1, len(powers)):
+        ratio = powers[index] / powers[index - 1]
+        squarings = round(math.log2(ratio))
+        steps.append(
+            (powers[index], squarings if squarings <= 2 and abs(ratio / 2**squarings - 1) < tolerance else None)
+        )
+    return steps
 
 
-def _split(span: slice, size: int) -> list[slice]:
+def _split(span: slice, most: int) -> list[slice]:
+    """Into nearly equal parts."""
+    size = max(1, math.ceil((span.stop - span.start) / max(1, math.ceil((span.stop - span.start) / most))))
     return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
 
 
@@ -169,13 +189,20 @@ class _KnownGradient(torch.autograd.Function):
     """Attach gradients that the forward pass already found, so that no tile has to outlive it."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, value: Tensor, *gradients: Tensor | None) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return value.clone()
+    def forward(ctx: Any, value: Tensor, of_weights: Any, of_rows: Any, row_scale: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(of_weights, of_rows, row_scale)
+        ctx.sizes = [len(part) for part in inputs[1:]]
+        # Rounding can leave a sum of squares just below zero.
+        return value.clamp_min(0)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("The MMD has no second derivative: call backward without `create_graph=True`.")
-        rows, weights = (None if gradient is None else gradient * outer for gradient in ctx.saved_tensors)
-        return rows, weights, None, None, None
+        of_weights, of_rows, row_scale = ctx.saved_tensors
+        parts = (
+            [None] * len(ctx.sizes)
+            if of_rows is None
+            else (of_rows * (row_scale * outer).unsqueeze(1)).split(ctx.sizes)
+        )
+        return None, None, None, None, None if of_weights is None else of_weights * outer, *parts

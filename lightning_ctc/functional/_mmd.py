@@ -41,20 +41,22 @@ def mmd2(
     if unbiased and min(n, m) < 2:
         raise ValueError(f"`unbiased=True` needs at least 2 rows in each domain, but got {n} and {m}.")
     with no_autocast(source.device):
-        rows = torch.cat([full_precision(source), full_precision(target)])
-        weights = rows.new_full((n,), 1 / n) if source_weights is None else _normalized(source_weights, n).to(rows)
-        sigma, scales = (median_distance(rows[:n]), (1.0,)) if sigmas is None else (1.0, sigmas)
-        value = GaussianKernel(rows, sigma, scales).quadratic_form(signed_weights(weights, m))
+        source, target = full_precision(source), full_precision(target)
+        if source.dtype != target.dtype:
+            source, target = source.double(), target.double()
+        weights = source.new_full((n,), 1 / n) if source_weights is None else _normalized(source_weights, n).to(source)
+        sigma, scales = (median_distance(source), (1.0,)) if sigmas is None else (1.0, sigmas)
+        value = GaussianKernel([source, target], sigma, scales).quadratic_form(signed_weights(weights, m))
         if not unbiased:
-            return value.clamp_min(0)
-        for part, w in ((rows[:n], weights), (rows[n:], rows.new_full((m,), 1 / m))):
-            block, self_pairs = GaussianKernel(part, sigma, scales).quadratic_form(w), w.square().sum()
+            return value
+        for part, w in ((source, weights), (target, source.new_full((m,), 1 / m))):
+            block, self_pairs = GaussianKernel([part], sigma, scales).quadratic_form(w), w.square().sum()
             value = value - block + (block - self_pairs) / (1 - self_pairs).clamp_min(TINY)
         return value
 
 
 def signed_weights(source_weights: Tensor, target_rows: int) -> Tensor:
-    return torch.nn.functional.pad(source_weights, (0, target_rows), value=-1 / target_rows)
+    return torch.constant_pad_nd(source_weights, (0, target_rows), -1 / target_rows)
 
 
 def check_samples(source: Tensor, target: Tensor) -> None:

@@ -39,7 +39,7 @@ def estimate_prior(source_features: Tensor, source_labels: Tensor, target_featur
         classes = memberships(labels, num_classes).to(rows)
         if not classes.any():
             raise ValueError("Every source row is labelled -100. The prior needs labelled rows.")
-        kernel = GaussianKernel(rows, median_distance(rows[: len(labels)], classes.sum(1) > 0))
+        kernel = GaussianKernel([rows], median_distance(rows[: len(labels)], classes.sum(1) > 0))
         return solve_prior(kernel, classes, exact=True)
 
 
@@ -49,7 +49,7 @@ def count_classes(labels: Tensor) -> int:
 
 def solve_prior(kernel: GaussianKernel, classes: Tensor, *, exact: bool = False) -> Tensor:
     """The QP, for a kernel whose rows are those of ``classes`` and then the target's."""
-    counts, target_rows = classes.sum(0), len(kernel.rows) - len(classes)
+    counts, target_rows = classes.sum(0), kernel.size - len(classes)
     groups = torch.block_diag(classes / counts.clamp_min(TINY), classes.new_full((target_rows, 1), 1 / target_rows))
     means = kernel.group_sums(groups)
     return minimize_on_simplex(means[:-1, :-1], means[:-1, -1], counts > 0, exact=exact)

@@ -15,7 +15,8 @@ def full_precision(values: Tensor) -> Tensor:
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda", "mps") else nullcontext()
+    is_on = device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def is_free_to_read(values: Tensor) -> bool:

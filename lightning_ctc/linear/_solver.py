@@ -51,7 +51,7 @@ class Alignment:
         return shift_classes(source, self.classes, self.scale, self.location), target
 
     def update_prior(self) -> None:
-        self.prior = solve_prior(GaussianKernel(torch.cat(self.aligned()), self.bandwidth), self.classes, exact=True)
+        self.prior = solve_prior(GaussianKernel(self.aligned(), self.bandwidth), self.classes, exact=True)
 
     def update_projection(self) -> None:
         assert self.basis is not None
@@ -81,7 +81,7 @@ class Alignment:
     def _value(self, source: Tensor, target: Tensor, scale: Tensor, location: Tensor) -> Tensor:
         source = shift_classes(source, self.classes, scale, location)
         weights = signed_weights(row_weights(self.classes, self.prior), len(target))
-        value = GaussianKernel(torch.cat([source, target]), self.bandwidth).quadratic_form(weights)
+        value = GaussianKernel([source, target], self.bandwidth).quadratic_form(weights)
         if self.preserve:
             value = value + self.preserve * lost_information(source, self.classes, self.bandwidth)
         return value + shift_penalty(self.classes, scale, location, *self.penalties)

@@ -59,10 +59,10 @@ def batch_kernel(
 ) -> GaussianKernel:
     """The kernel of the global batch, of which this rank computes its own rows."""
     total = sum_over_ranks if context._shard else None
-    return GaussianKernel(torch.cat([source, target]), sigma, scales, own=context._shard, total=total, keep=keep)
+    return GaussianKernel([source, target], sigma, scales, own=context._shard, total=total, keep=keep)
 
 
 def discrepancy(kernel: GaussianKernel, source_weights: Tensor) -> Tensor:
     """The squared MMD, or 0 when no source row has weight."""
-    weights = signed_weights(normalize(source_weights), len(kernel.rows) - len(source_weights))
-    return kernel.quadratic_form(weights).clamp_min(0) * (source_weights.sum() > 0)
+    weights = signed_weights(normalize(source_weights), kernel.size - len(source_weights))
+    return kernel.quadratic_form(weights) * (source_weights.sum() > 0)

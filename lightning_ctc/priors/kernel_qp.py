@@ -19,7 +19,7 @@ class KernelQP(PriorEstimator):
 
     def _score(self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None) -> dict[str, Tensor]:
         n, counts = len(classes), classes.sum(0)
-        rows = torch.cat([source.features, target.features]).detach()
+        rows = [source.features.detach(), target.features.detach()]
         bandwidth = median_distance(source.features, classes.sum(1) > 0, BATCH_MEDIAN_ROWS)
         kernel = GaussianKernel(rows, bandwidth, DEFAULT_SCALES, own=shard, total=sum_over_ranks if shard else None)
         sums = kernel.times(torch.nn.functional.pad(classes, (0, 0, 0, len(target.features))))
