@@ -4,9 +4,10 @@ from lightning_ctc import functional, metrics, priors
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
 from lightning_ctc.callbacks.loss_monitor import LossMonitor
 from lightning_ctc.domain import Domain
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.cdan import CDAN
 from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.context import Context
 from lightning_ctc.losses.ctc import CTC
 from lightning_ctc.losses.dann import DANN
 from lightning_ctc.losses.discriminator import Discriminator

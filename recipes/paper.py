@@ -1,7 +1,7 @@
 """Figures 2 and 3 and Tables 2 and 3 of Gong et al. 2016, beside the paper's figures and skada's methods.
 
     python recipes/paper.py figure2 figure3 timing
-    python recipes/paper.py table2 table3 --data DATA --skada
+    python recipes/paper.py table2 table3 --data DATA --skada 2
 
 docs/linear.md describes DATA, and says which settings were chosen by looking at target labels.
 """
@@ -77,7 +77,7 @@ def skada_methods(regression: bool, components: int) -> dict[str, Method]:
             domain = np.repeat([1, -2], [len(source), len(target)])
             result = make(predictor(source, regression).gamma).fit_transform(x, y, sample_domain=domain)
             x, extra = result if isinstance(result, tuple) else (result, {})
-            weights = extra["sample_weight"][domain > 0] if "sample_weight" in extra else None
+            weights = extra["sample_weight"][domain > 0].clip(0) if "sample_weight" in extra else None
             return (
                 predictor(x[domain > 0], regression)
                 .fit(x[domain > 0], labels, sample_weight=weights)
@@ -149,8 +149,10 @@ def table3(options: argparse.Namespace) -> None:
         "CTC as published": ours(CTCRegressor(**WIFI_PUBLISHED)),
         "ours": ours(CTCRegressor()),
     }
-    for name, method in (methods | (skada_methods(True, 10) if options.skada else {})).items():
+    for name, method in methods.items():
         score_row(name, method, tasks, 3)
+    for name, method in skada_methods(True, 10).items() if options.skada else ():
+        score_row(name, method, [repeats[: options.skada] for repeats in tasks], 3)
 
 
 def figure2(options: argparse.Namespace) -> None:
@@ -234,7 +236,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/paper"))
     parser.add_argument("--repeats", type=int, default=10, help="WiFi subsets, and simulations")
     parser.add_argument("--rows", type=int, default=1000, help="of the smaller timed fit")
-    parser.add_argument("--skada", action="store_true", help="also run skada, which must be installed")
+    parser.add_argument("--skada", type=int, metavar="SUBSETS", help="also run skada, on this many WiFi subsets")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")

@@ -103,7 +103,8 @@ def test_regression_survives_a_sensors_offset_and_gain(discrete):
         return np.exp(-((y[:, None] - np.arange(0, 10, 1.5)) ** 2) / 8) + 0.03 * rng.normal(size=(300, 7)), y
 
     (x, y), (target, truth) = readings(), readings()
-    model = CTCRegressor().fit(x, y, 0.4 * target + 0.3)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = CTCRegressor().fit(x, y, 0.4 * target + 0.3)
     assert model.score(0.4 * target + 0.3, truth) > 0.95 > 0.8 > Ridge().fit(x, y).score(0.4 * target + 0.3, truth)
     assert len(model.levels_) == len(model.target_prior_) == 10
 

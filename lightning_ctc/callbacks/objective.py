@@ -13,15 +13,14 @@ from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import as_prior, class_weights, labels_are_valid, memberships
 from lightning_ctc.functional._tensors import is_free_to_read
-from lightning_ctc.losses.base import SOURCE_PRIOR_SHARE, Context, all_finite, non_finite_error, progress_and_ramp
+from lightning_ctc.losses.context import SOURCE_PRIOR_SHARE, Context, progress_and_ramp
+from lightning_ctc.losses.faults import all_finite, non_finite_error
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.priors.running import RunningPrior
 
 
 class Objective(FullPrecisionModule):
-    """Attributes:
-    terms: The last step's detached terms, from all losses.
-    """
+    """Holds a recipe's state. ``terms`` are the last step's detached terms, from all its losses."""
 
     def __init__(
         self, recipe: Recipe, num_features: int, num_classes: int, head: nn.Linear | None, like: Tensor

@@ -51,9 +51,7 @@ class Options:
 
 
 class Run:
-    """Attributes:
-    last_step: The latest step's task loss and detached global batches, until the callback has recorded them.
-    """
+    """``last_step`` holds a step's task loss and detached global batches until the callback has recorded them."""
 
     def __init__(
         self, options: Options, trainer: Any, model: Any, loader: DataLoader[Any], saved: dict[str, Any] | None

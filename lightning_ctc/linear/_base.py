@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone, is_regressor
 from sklearn.utils.validation import check_array, check_is_fitted, has_fit_parameter, validate_data
 from torch import Tensor
@@ -159,7 +160,9 @@ class LinearAdapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     def _fit_estimator(self, default: Any, rows: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
         estimator = default if self.estimator is None else clone(self.estimator)
-        self.estimator_ = estimator.fit(rows, y, sample_weight=weights)
+        # These weights are ours, so the estimator need not have requested them.
+        with config_context(enable_metadata_routing=False):
+            self.estimator_ = estimator.fit(rows, y, sample_weight=weights)
 
 
 def kernel_gamma(rows: np.ndarray) -> float:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import normalize, scale_gradient
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context
 from lightning_ctc.losses.discriminator import Discriminator
 from lightning_ctc.priors.base import PriorEstimator
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -13,50 +12,14 @@ from lightning_ctc._domains import detached, standardize, with_checked_labels
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.distributed import Shard, gather_domains
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._labels import as_prior, class_weights, labels_are_valid, memberships
+from lightning_ctc.functional._labels import as_prior, labels_are_valid, memberships
 from lightning_ctc.functional._predictions import ramp
 from lightning_ctc.functional._prior import count_classes
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, normalize
+from lightning_ctc.losses.context import Context, progress_and_ramp
+from lightning_ctc.losses.faults import all_finite, non_finite_error
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import RunningPrior, as_estimator
-
-#: Class weights from an estimate keep at least this much of the source prior, so that no class is switched off.
-SOURCE_PRIOR_SHARE = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Context:
-    """What a loss knows besides the two batches. The library builds it, and later releases may add fields.
-
-    Attributes:
-        prior: The target's class shares, known or estimated so far; ``None`` when switched off.
-        prior_is_known: Whether the user gave ``prior``.
-        source_prior: The source's class shares so far.
-        classes: ``(source rows, classes)`` memberships; a row labelled -100 is all zeros.
-        progress: How much of the run is done, from 0 to 1.
-        ramp: ``2 / (1 + exp(-10 progress)) - 1``, or 1 when there is no ramp.
-        head: Maps features to logits, where that is known.
-    """
-
-    prior: Tensor | None
-    prior_is_known: bool
-    source_prior: Tensor | None
-    classes: Tensor | None
-    progress: Tensor
-    ramp: Tensor
-    head: Callable[[Tensor], Tensor] | None = None
-    _shard: Shard | None = None
-
-    def source_weights(self) -> Tensor | None:
-        """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
-        if self.classes is None:
-            return None
-        if self.prior is None or self.source_prior is None:
-            return self.classes.sum(1)
-        # An early estimate is mostly the model's mistakes, which weights would confirm.
-        trust = 1.0 if self.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * self.progress
-        prior = self.source_prior + trust * (self.prior - self.source_prior)
-        return self.classes @ class_weights(prior, self.source_prior)
 
 
 class AdaptationLoss(FullPrecisionModule):
@@ -279,27 +242,6 @@ class AdaptationLoss(FullPrecisionModule):
         if sizes is not None and sizes.all():
             self._size(*sizes.tolist(), self.calls.device, state_dict[prefix + "running.estimate"].dtype)  # type: ignore[call-arg]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def progress_and_ramp(progress: float | Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
-    if progress is None:
-        return like.new_ones(()), like.new_ones(())
-    done = progress.to(like) if isinstance(progress, Tensor) else like.new_full((), progress)
-    return done, ramp(done)
-
-
-def all_finite(source: Domain, target: Domain) -> Tensor:
-    # A logit of minus infinity masks a class, which is allowed.
-    parts = [domain.features.detach().sum() for domain in (source, target)]
-    parts += [domain.logits.detach().amax() for domain in (source, target) if domain.logits is not None]
-    return torch.stack(parts).isfinite().all()
-
-
-def non_finite_error(terms: Sequence[str]) -> FloatingPointError:
-    return FloatingPointError(
-        f"The adaptation term {', '.join(map(repr, terms))} is not finite; the prior estimate was left as it was."
-        " Look for NaN or infinity in the inputs, or lower the learning rate or that loss's `weight`."
-    )
 
 
 def _is_scalar(value: object) -> bool:

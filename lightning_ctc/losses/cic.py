@@ -14,7 +14,8 @@ from lightning_ctc.functional._mmd import as_sigmas
 from lightning_ctc.functional._prior import row_weights, solve_prior
 from lightning_ctc.functional._tensors import TINY, full_precision, normalize, scale_gradient
 from lightning_ctc.functional._transfer import lost_information
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context
 from lightning_ctc.losses.mmd import bandwidths, batch_kernel, discrepancy
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.priors.base import PriorEstimator

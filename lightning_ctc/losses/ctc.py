@@ -9,8 +9,8 @@ from lightning_ctc._checks import check_non_negative
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import scale_gradient
 from lightning_ctc.functional._transfer import shift_classes, shift_penalty
-from lightning_ctc.losses.base import Context
 from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.context import Context
 from lightning_ctc.priors.base import PriorEstimator
 
 

@@ -6,7 +6,8 @@ from torch import Tensor
 from lightning_ctc._checks import check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._predictions import class_confusion, class_masses
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context
 
 
 class MCC(AdaptationLoss):

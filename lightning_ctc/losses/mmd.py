@@ -10,7 +10,8 @@ from lightning_ctc.domain import Domain
 from lightning_ctc.functional._kernel import BATCH_MEDIAN_ROWS, DEFAULT_SCALES, GaussianKernel, median_distance
 from lightning_ctc.functional._mmd import as_sigmas, signed_weights
 from lightning_ctc.functional._tensors import normalize
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context
 
 
 class MMD(AdaptationLoss):

@@ -7,7 +7,8 @@ from lightning_ctc._checks import check_count, check_non_negative, check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._predictions import directions, neighbor_votes
 from lightning_ctc.functional._tensors import every_nth
-from lightning_ctc.losses.base import AdaptationLoss, Context
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context
 
 
 class NeighborAgreement(AdaptationLoss):
