@@ -38,4 +38,4 @@ def with_checked_labels(source: Domain, num_classes: int) -> Domain:
     labels = check_label_shape(source.labels, len(source.features), num_classes)
     if is_free_to_read(labels):
         check_label_values(labels, num_classes)
-    return source._replace(labels=labels)
+    return Domain(source.features, source.logits, labels)

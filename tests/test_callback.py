@@ -221,16 +221,16 @@ def test_soft_labels_and_ignored_rows_count_toward_the_source_prior():
 
 
 def test_regression_adapts_by_bins():
-    def sample(offset):
+    def sample(leaky):
         y = 4 * torch.rand(300) - 2
-        leak = y[:, None] + 0.05 * torch.randn(300, 3) if offset is None else offset + torch.randn(300, 3)
+        leak = y[:, None] + 0.05 * torch.randn(300, 3) if leaky else 3 * torch.randn(300, 3)
         return torch.cat([y[:, None] + 0.3 * torch.randn(300, 3), leak], 1), y
 
     class Regressor(Adam):
         def training_step(self, batch, batch_idx):
             return F.mse_loss(self(batch[0])[:, 0], batch[1])
 
-    source, (x, y), errors = sample(None), sample(2.0), []
+    source, (x, y), errors = sample(True), sample(False), []
     for callbacks in ([], [DomainAdaptation(loader(x, batch_size=60))]):
         model = Regressor(outputs=1)
         fit(model, *callbacks, source=loader(*source, batch_size=60), max_steps=300)

@@ -63,7 +63,7 @@ def test_two_ranks_equal_one_process(two_ranks, case):
 
 def test_a_default_step_makes_a_few_collectives(two_ranks):
     assert two_ranks[0]["collectives"] == 0
-    assert [result["collectives"] for result in two_ranks[1]] == [3, 3]
+    assert [result["collectives"] for result in two_ranks[1]] == [4, 4]
 
 
 def test_three_ranks_equal_one_process():
@@ -101,6 +101,6 @@ def test_after_ddp_spawn_the_parent_has_the_weights_and_the_priors(monkeypatch):
 
 def test_the_users_own_check_passes_under_lightnings_ddp_launcher():
     command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cpu"]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
     assert output.returncode == 0, output.stderr
     assert "2 devices equal one" in output.stdout

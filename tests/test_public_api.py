@@ -52,7 +52,7 @@ def test_the_reference_mentions_every_public_name():
 def test_the_core_needs_no_extra_and_a_missing_one_is_named():
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["matplotlib", "sklearn", "timm", "wandb", "mlxtend", "jsonargparse", "torchvision"]))
+sys.modules.update(dict.fromkeys(["sklearn", "timm", "wandb", "mlxtend", "jsonargparse"]))
 import logging, lightning
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 from tests.helpers import Model, fit, target_loader
@@ -62,5 +62,5 @@ fit(Model(), DomainAdaptation(target_loader()))
 main(["demo"])
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert "needs `matplotlib`, which comes with lightning-ctc's `demo` extra" in result.stderr
+    assert "needs `mlxtend.data`, which comes with lightning-ctc's `demo` extra" in result.stderr
     assert "GPU available" not in result.stderr

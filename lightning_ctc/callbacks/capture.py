@@ -33,8 +33,7 @@ class Capture:
         self.row_weights: Tensor | None = None
 
     def tap(self, patches: Patches, name: str, *, is_head: bool) -> None:
-        layer = self.model.get_submodule(name)
-        patches.set(layer, "forward", self._recording(name, layer.forward, is_head))
+        patches.wrap_forward(self.model.get_submodule(name), self._recording, name, is_head)
 
     def first(self, name: str, start: int = 0) -> int | None:
         """The index of the layer's first record, preferring one that carries gradient."""
@@ -42,7 +41,7 @@ class Capture:
         trained = (i for i in found if getattr(self.records[i].output, "requires_grad", False))
         return next(trained, found[0] if found else None)
 
-    def _recording(self, name: str, forward: Callable[..., Any], is_head: bool) -> Callable[..., Any]:
+    def _recording(self, forward: Callable[..., Any], name: str, is_head: bool) -> Callable[..., Any]:
         def recording_forward(*args: Any, **kwargs: Any) -> Any:
             output = passed_on = forward(*args, **kwargs)
             if isinstance(output, Tensor):

@@ -14,6 +14,14 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: list[tuple[object, str, object]] = []
+        self._wrappers: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def wrap_forward(self, module: Any, make: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
+        """Install ``make(module.forward, *arguments)``: the same function every time, or it would be recompiled."""
+        key = (make, module.forward, *arguments)
+        if key not in self._wrappers:
+            self._wrappers[key] = make(*key[1:])
+        self.set(module, "forward", self._wrappers[key])
 
     def set(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))

@@ -97,8 +97,9 @@ class Route:
         self.calls, self._inputs, self._twins, self._originals, self._inside = [], [], [], {}, False
 
     def watch(self, patches: Patches, module: nn.Module) -> None:
-        forward = module.forward
+        patches.wrap_forward(module, self._watching, module)
 
+    def _watching(self, forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
             call, joined = self._enter(module, forward, args, kwargs)
             if call is None:
@@ -109,7 +110,7 @@ class Route:
                     return output
             return self._leave(call, forward(*args, **kwargs))
 
-        patches.set(module, "forward", watched_forward)
+        return watched_forward
 
     def call_of(self, record: int) -> Call | None:
         return next((call for call in self.calls if call.first_record <= record < call.last_record), None)

@@ -112,7 +112,7 @@ class GaussianKernel:
         """The sum of the kernels times the first factor, and the sum of their slopes times each other one."""
         sums = [torch.zeros_like(factor) for factor in factors]
         for i, j, kernel, slope in self._tiles():
-            for matrix, factor, total in zip((kernel, slope, slope), factors, sums, strict=False):
+            for matrix, factor, total in zip((kernel, slope, slope)[: len(sums)], factors, sums, strict=True):
                 add_product = Tensor.addmv_ if factor.ndim == 1 else Tensor.addmm_
                 add_product(total[i], matrix, factor[j])
                 if self._own is None and i.start != j.start:

@@ -195,7 +195,7 @@ class AdaptationLoss(FullPrecisionModule):
         elif source.labels is not None and source.labels.ndim == 1:
             classes = (source.labels != -100)[:, None].to(source.features)
 
-        if isinstance(progress, int | float) and not 0 <= progress <= 1:
+        if progress is not None and not isinstance(progress, Tensor) and not 0 <= progress <= 1:
             raise ValueError(f"`progress` is the share of the run that is done, from 0 to 1, but got {progress}.")
         if progress is None and self.ramp_steps is not None:
             progress = (self.calls / self.ramp_steps).clamp_max(1)
@@ -222,7 +222,7 @@ class AdaptationLoss(FullPrecisionModule):
         terms = self.compute(source, target, context)
         if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
             raise TypeError(f"`{name}.compute` must return a dict of scalar tensors, but returned {terms!r}.")
-        self.terms = {key: term.detach() for key, term in terms.items()} | self._readings
+        self.terms = {key: term.detach() for key, term in {**terms, **self._readings}.items()}
         first, *others = terms.values()
         total = sum(others, first)
         if check and is_free_to_read(total) and not total.isfinite():

@@ -130,7 +130,7 @@ class CIC(AdaptationLoss):
 
     def _as_compared(self, source: Domain, target: Domain, classes: Tensor) -> tuple[Domain, Domain]:
         rows, target_rows = self._transform(source.features, target.features, classes, self.projection)
-        return source._replace(features=rows), target._replace(features=target_rows)
+        return Domain(rows, source.logits, source.labels), Domain(target_rows, target.logits)
 
     def _has_parameters(self) -> bool:
         return self.components is not None

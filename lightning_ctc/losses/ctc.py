@@ -61,7 +61,7 @@ class CTC(CIC):
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         assert context.classes is not None
         penalty = shift_penalty(context.classes, self.scale, self.location, self.scale_penalty, self.location_penalty)
-        return super().compute(source, target, context) | {"ctc_shift": penalty}
+        return {**super().compute(source, target, context), "ctc_shift": penalty}
 
     def _transform(
         self,
