@@ -37,6 +37,7 @@ class CIC(AdaptationLoss):
         delay: The share of the run that passes before the ramp begins.
 
     Example:
+        >>> import torch
         >>> source = Domain(torch.tensor([[0.0], [9.0]]), labels=torch.tensor([0, 1]))
         >>> target = Domain(source.features[[0, 0, 0, 1]])  # Only the balance differs.
         >>> float(CIC()(source, target, prior=[0.75, 0.25])) < 1e-5
