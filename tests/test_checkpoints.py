@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ctc import CDAN, CIC, CTC, MMD, DomainAdaptation
-from tests.helpers import ROOT, Model, assert_same_weights, fit, target_loader, target_rows
+from lightning_ctc import CDAN, CIC, CTC, MMD, Discriminator, DomainAdaptation
+from tests.helpers import ROOT, SIZES, Model, assert_same_weights, domains, fit, target_loader, target_rows
 from tests.test_lightning import Spy
 
 RECIPES = {
@@ -66,6 +66,22 @@ def test_a_checkpoint_keeps_its_recipe_when_the_default_changes(monkeypatch):
     model = train({})[0]
     monkeypatch.setattr("lightning_ctc.callbacks.recipe.default_losses", lambda task: [MMD()])
     assert_same_weights(train({}, "saved/step=8.ckpt")[0], model, atol=0)
+
+
+def test_a_checkpoint_keeps_the_width_of_its_default_discriminator():
+    model = train({"losses": [CDAN(discriminator=Discriminator(24, hidden_units=256))]})[0]
+    assert_same_weights(train({"losses": [CDAN()]}, "saved/step=8.ckpt")[0], model, atol=0)
+
+
+def test_a_loss_alone_loads_a_wider_discriminator_and_its_optimizer_still_trains_it():
+    stored, loss = CDAN(discriminator=Discriminator(24, hidden_units=256), **SIZES), CDAN(**SIZES)
+    optimizer, batches = torch.optim.SGD(loss.parameters(), 0.01), domains(dtype=torch.float32)
+    loss.load_state_dict(stored.state_dict())
+    value = loss(*batches)
+    assert value == stored(*batches)
+    value.backward()
+    optimizer.step()
+    assert loss(*batches) < value
 
 
 def test_other_losses_or_a_newer_format_are_refused():

@@ -1,6 +1,6 @@
 """What DANN and CDAN share: a domain discriminator behind a gradient reversal."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,8 @@ class AdversarialLoss(AdaptationLoss):
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
         inputs, weights = self._condition(features, source, target)
-        n, class_weights = len(source.features), context.source_weights()
+        # Nothing else here frees a class that another has swallowed, so an estimate counts only late in the run.
+        n, class_weights = len(source.features), context._source_weights(context.progress**4)
         source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
         weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
         logits = self._discriminate(inputs, weights)
@@ -74,9 +75,10 @@ class AdversarialLoss(AdaptationLoss):
     def _has_parameters(self) -> bool:
         return self.discriminator is None
 
-    def _build_discriminator(self, width: int) -> None:
+    def _build_discriminator(self, width: int, hidden_units: int = 256) -> None:
         if self.discriminator is None:
-            self.discriminator = Discriminator(width)
+            self.discriminator = Discriminator(width, hidden_units=hidden_units)
+            self.discriminator.register_load_state_dict_pre_hook(_take_stored_width)
             return
         # A trial run checks the width now, and makes lazy layers create their parameters.
         example = next(self.discriminator.parameters(), torch.zeros(()))
@@ -85,3 +87,14 @@ class AdversarialLoss(AdaptationLoss):
                 self._discriminate(example.new_zeros(2, width))
         except RuntimeError as error:
             raise ValueError(f"`discriminator` must accept rows of width {width}, but it failed: {error}") from error
+
+
+def _take_stored_width(discriminator: Discriminator, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A checkpoint's default discriminator may be wider than today's. Optimizers keep the same parameter objects."""
+    gains = state_dict.get(prefix + "gains")
+    if gains is None or gains.shape == discriminator.gains.shape:
+        return
+    with torch.device("meta"):
+        stored = Discriminator(discriminator.in_features, hidden_units=gains.shape[1])
+    for parameter, like in zip(discriminator.parameters(), stored.parameters(), strict=True):
+        parameter.data, parameter.grad = parameter.new_zeros(like.shape), None

@@ -80,4 +80,5 @@ class CDAN(AdversarialLoss):
         if self.mapping == "random" or (self.mapping == "auto" and width > WIDEST_EXACT_MAP):
             width = self.random_features
             self.map = RandomizedMultilinearMap([num_features, num_classes], width, distribution=self.distribution)
-        self._build_discriminator(width)
+        # On narrow features a wider discriminator is slower, and adapts worse.
+        self._build_discriminator(width, hidden_units=min(max(num_features, 64), 256))

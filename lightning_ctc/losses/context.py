@@ -38,12 +38,15 @@ class Context:
 
     def source_weights(self) -> Tensor | None:
         """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
+        return self._source_weights(self.progress)
+
+    def _source_weights(self, maturity: Tensor) -> Tensor | None:
         if self.classes is None:
             return None
         if self.prior is None or self.source_prior is None:
             return self.classes.sum(1)
         # An early estimate is mostly the model's mistakes, which weights would confirm.
-        trust = 1.0 if self.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * self.progress
+        trust = 1.0 if self.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * maturity
         prior = self.source_prior + trust * (self.prior - self.source_prior)
         return self.classes @ class_weights(prior, self.source_prior)
 
