@@ -29,7 +29,6 @@ from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
-TURNS = 5
 
 
 def now(device: str) -> float:
@@ -41,10 +40,10 @@ def now(device: str) -> float:
 def race(contenders: dict[str, Work], options: argparse.Namespace) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that a busy moment slows them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(TURNS):
+    for _ in range(options.turns):
         for name, work in contenders.items():
             marks = [now(options.device)]
-            while len(marks) < 2 or marks[-1] - marks[0] < options.seconds / TURNS:
+            while len(marks) < 2 or marks[-1] - marks[0] < options.seconds / options.turns:
                 work()
                 marks.append(now(options.device))
             times[name] += [1000 * (after - before) for before, after in itertools.pairwise(marks)]
@@ -74,8 +73,10 @@ def mmd_contenders(rows: int, width: int, device: str) -> dict[str, Work]:
             squares = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :] - 2 * x @ y.mT
             return sum(torch.exp(-gamma * squares) for gamma in gammas.tolist())
 
-        samples = SamplesLoss("gaussian", kernel=mixture, backend="tensorized")
-        losses["geomloss"] = lambda: samples(source, target)
+        singles = [SamplesLoss("gaussian", blur=sigma, backend="tensorized") for sigma in sigmas]
+        fused = SamplesLoss("gaussian", kernel=mixture, backend="tensorized")
+        losses["geomloss"] = lambda: sum(single(source, target) for single in singles)
+        losses["geomloss with one kernel"] = lambda: fused(source, target)
     both = torch.cat([source, target]).detach()
     work = {name: lambda loss=loss: torch.autograd.grad(loss(), (source, target)) for name, loss in losses.items()}
     return work | {"floor": lambda: (both @ both.T) @ both}
@@ -212,7 +213,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender")
+    parser.add_argument("--seconds", type=float, default=2, help="for each contender")
+    parser.add_argument("--turns", type=int, default=10, help="into which those seconds are split")
     parser.add_argument("--backbone", default="resnet18")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")

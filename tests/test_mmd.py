@@ -11,6 +11,7 @@ from lightning_ctc.functional import _kernel, mmd2
 from tests.helpers import dense_kernel, loop_mmd, median_sigma
 
 BANDWIDTHS = [[1.3], [0.5, 1.0, 2.0, 4.0, 8.0], [math.sqrt(2) ** k for k in range(5)], [0.7, 1.1, 1.1, 5.0]]
+BANDWIDTHS += [[2.0, 2.0, 1.0], [1.0, 0.5, 0.25], [2.0, 1.0, 1.0]]
 
 
 def sample(n, m, width=3, seed=0, dtype=torch.float64):
@@ -46,13 +47,14 @@ def test_gradcheck(sigmas, unbiased):
 def test_any_tiling_gives_the_dense_value_and_gradient(n, m, width, tile, sigmas):
     source, target, weights = sample(n, m, width, seed=n * m)
     rows = torch.cat([source, target]).requires_grad_()
+    leaves = [rows, weights.requires_grad_()] if n % 2 else [rows]
     v = torch.cat([weights / weights.sum(), torch.full((m,), -1 / m, dtype=torch.float64)])
     dense = v @ dense_kernel(rows, rows, sigmas) @ v
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_kernel, "CPU_TILE", tile)
         tiled = mmd2(rows[:n], rows[n:], source_weights=weights, bandwidth=sigmas)
     torch.testing.assert_close(tiled, dense)
-    torch.testing.assert_close(torch.autograd.grad(tiled, rows), torch.autograd.grad(dense, rows))
+    torch.testing.assert_close(torch.autograd.grad(tiled, leaves), torch.autograd.grad(dense, leaves))
 
 
 @given(st.integers(2, 20), st.integers(0, 99), st.floats(1e-3, 1e4), st.floats(-100, 100))

@@ -23,6 +23,8 @@ _LOWEST_EXPONENT = -86.0
 
 #: Rows, columns, the sum of the kernels, and the sum of their slopes if a gradient is needed.
 Tile = tuple[slice, slice, Tensor, Any]
+#: ``K v``; the pull on each row a, ``sum_b slope(a, b) v_b (b - a)``; and a right factor that the pulls still lack.
+Sums = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def squared_distances(first: Tensor, second: Tensor) -> Tensor:
@@ -70,21 +72,26 @@ class GaussianKernel:
         keep: bool = False,
     ) -> None:
         rows = torch.cat([part.detach() for part in parts])
-        self.parts, self.size = parts, len(rows)
+        self.parts, self.size = parts, rows.shape[0]
         self._own, self._total = own, total
         self._tile_rows = CPU_TILE if rows.is_cpu else ACCELERATOR_TILE
+        self._is_one_tile = own is None and self.size <= self._tile_rows
         self._count, self._ladder = len(scales), _ladder(scales, rows.dtype)
         # In this unit the kernel is a power of 2, which is twice as fast as a power of e.
         self._per_unit = 1 / (bandwidth * (max(scales) * math.sqrt(math.log(2))))
         # Centring keeps |a|^2 + |b|^2 - 2ab from cancelling.
         self._points = rows.sub_(rows.sum(0), alpha=1 / self.size).mul_(self._per_unit)
-        self._offsets = torch.linalg.vector_norm(self._points, dim=1).square_().mul_(-0.5)
         self._needs_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
-        self._kept = list(self._compute_tiles()) if keep and len(rows) ** 2 <= MOST_KEPT else None
+        self._kept = list(self._compute_tiles()) if keep and self.size**2 <= MOST_KEPT else None
 
     def times(self, weights: Tensor) -> Tensor:
         """``K @ weights`` for ``(n, groups)`` weights, without gradient; zero on the rows of other ranks."""
-        return self._sum_tiles([weights])[0].div_(self._count)
+        product = torch.zeros_like(weights)
+        for i, j, kernel, _ in self._tiles():
+            product[i].addmm_(kernel, weights[j])
+            if self._is_mirrored(i, j):
+                product[j].addmm_(kernel.T, weights[i])
+        return product.div_(self._count)
 
     def group_sums(self, weights: Tensor) -> Tensor:
         """``weights' K weights`` over all ranks, without gradient."""
@@ -93,31 +100,43 @@ class GaussianKernel:
     def quadratic_form(self, weights: Tensor) -> Tensor:
         """``v' K v`` for ``(n,)`` weights, differentiable once in the rows and in the weights."""
         v = weights.detach()
-        weighted = self._points * v.unsqueeze(1) if self._needs_gradient else None
-        if self._own is None and self.size <= self._tile_rows:
-            # One tile needs no accumulators or slices, which at this size cost as much as the arithmetic.
-            _, _, kernel, slope = next(self._tiles())
-            sums = [kernel @ v] if weighted is None else [kernel @ v, slope @ v, slope @ weighted]
-        else:
-            sums = self._sum_tiles([v] if weighted is None else [v, v, weighted])
-        value = self.over_ranks(v.dot(sums[0]).div_(self._count))
-        of_weights = sums[0] * (2 / self._count) if weights.requires_grad else None
-        of_rows = row_scale = None
-        if weighted is not None:
-            of_rows = sums[2].addcmul_(self._points, sums[1].unsqueeze(1), value=-1)
-            row_scale = v * (2 * math.log(2) / self._count * self._per_unit)
-        return _KnownGradient.apply(value, of_weights, of_rows, row_scale, weights, *self.parts)
+        sums, pulls, basis = self._sum_one_tile(v) if self._is_one_tile else self._sum_tiles(v, weights.requires_grad)
+        value = self.over_ranks(v.dot(sums).div_(self._count))
+        of_weights = sums * (2 / self._count) if weights.requires_grad else None
+        row_scale = None if pulls is None else v * (2 * math.log(2) / self._count * self._per_unit)
+        return _KnownGradient.apply(value, of_weights, pulls, basis, row_scale, weights, *self.parts)
 
-    def _sum_tiles(self, factors: list[Tensor]) -> list[Tensor]:
-        """The sum of the kernels times the first factor, and the sum of their slopes times each other one."""
-        sums = [torch.zeros_like(factor) for factor in factors]
+    def _sum_one_tile(self, v: Tensor) -> Sums:
+        """Here a pass over the rows costs more than one over the tile, so the pulls are left as a Laplacian."""
+        _, _, kernel, slope = next(self._tiles())
+        if slope is None:
+            return kernel.mv(v), None, None
+        laplacian = slope * v
+        laplacian.diagonal().sub_(laplacian.sum(1))
+        return kernel.mv(v), laplacian, self._points
+
+    def _sum_tiles(self, v: Tensor, each_row: bool) -> Sums:
+        """Unless ``each_row``, the first result is not ``K v``, but has the same dot product with v."""
+        sums, slope_sums = torch.zeros_like(v), torch.zeros_like(v)
+        weighted = self._points * v.unsqueeze(1) if self._needs_gradient else v
+        pulls = torch.zeros_like(weighted)
         for i, j, kernel, slope in self._tiles():
-            for matrix, factor, total in zip((kernel, slope, slope)[: len(sums)], factors, sums, strict=True):
-                add_product = Tensor.addmv_ if factor.ndim == 1 else Tensor.addmm_
-                add_product(total[i], matrix, factor[j])
-                if self._own is None and i.start != j.start:
-                    add_product(total[j], matrix.T, factor[i])
-        return sums
+            is_mirrored, v_i, v_j = self._is_mirrored(i, j), v[i], v[j]
+            sums[i].addmv_(kernel, v_j, alpha=2 if is_mirrored and not each_row else 1)
+            if is_mirrored and each_row:
+                sums[j].addmv_(kernel.T, v_i)
+            if slope is not None:
+                slope_sums[i].addmv_(slope, v_j)
+                if is_mirrored:
+                    slope_sums[j].addmv_(slope.T, v_i)
+                    pulls[j].addmm_(slope.T, weighted[i])
+                pulls[i].addmm_(slope, weighted[j])
+        if not self._needs_gradient:
+            return sums, None, None
+        return sums, pulls.addcmul_(self._points, slope_sums.unsqueeze(1), value=-1), None
+
+    def _is_mirrored(self, rows: slice, columns: slice) -> bool:
+        return self._own is None and rows.start != columns.start
 
     def over_ranks(self, partial: Tensor) -> Tensor:
         return partial if self._total is None else self._total(partial)
@@ -126,17 +145,20 @@ class GaussianKernel:
         return self._compute_tiles() if self._kept is None else iter(self._kept)
 
     def _compute_tiles(self) -> Iterator[Tile]:
-        size = self._tile_rows
-        whole = slice(0, self.size)
-        columns = (
-            [(j, self._points[j], self._offsets[j]) for j in _split(whole, size)]
-            if self.size > size
-            else [(whole, self._points, self._offsets)]
-        )
+        size, whole = self._tile_rows, slice(0, self.size)
+        if self._is_one_tile:
+            # The norms are on the diagonal, which then cancels exactly.
+            exponent = self._points.mm(self._points.T)
+            norms = exponent.diagonal().clone()
+            exponent.sub_(norms, alpha=0.5).sub_(norms.unsqueeze(1), alpha=0.5)
+            yield whole, whole, *self._sum_over_bandwidths(exponent)
+            return
+        halves = torch.linalg.vector_norm(self._points, dim=1).square_().mul_(-0.5)
+        columns = [(j, self._points[j], halves[j]) for j in _split(whole, size)]
         rows = (
             columns
             if self._own is None
-            else [(i, self._points[i], self._offsets[i]) for own in self._own for i in _split(own, size)]
+            else [(i, self._points[i], halves[i]) for own in self._own for i in _split(own, size)]
         )
         for index, (i, points, offsets) in enumerate(rows):
             # The kernel is symmetric, so one process computes only the upper tiles.
@@ -156,8 +178,13 @@ class GaussianKernel:
                 term = (exponent * power).clamp_min_(_LOWEST_EXPONENT).exp2_()
             else:
                 term = term.clamp_min(2 ** (_LOWEST_EXPONENT / 2**squarings)) if power > 17 else term
-                for _ in range(squarings):
+                is_last = index > 0 and index == len(self._ladder) - 1 and squarings > 0 and term is not kernel
+                for _ in range(squarings - is_last):
                     term = term * term if term is kernel else term.mul_(term)
+                if is_last:
+                    # The last square is needed only in the sums, which saves a pass.
+                    slope = None if slope is None else slope.addcmul_(term, term, value=power)
+                    return kernel.addcmul_(term, term), slope
             if slope is not None:
                 slope = slope.add_(term, alpha=power) if index else slope.add(term, alpha=power)
             # With equal bandwidths the term is still the first kernel, which must then stay as it is.
@@ -167,7 +194,8 @@ class GaussianKernel:
 
 def _ladder(scales: Sequence[float], dtype: torch.dtype) -> list[tuple[float, int | None]]:
     """For each narrower kernel, its power of the widest, and how many squarings of the one before give it."""
-    powers = sorted((max(scales) / scale) ** 2 for scale in scales)
+    widest = max(scales)
+    powers = sorted([(widest / scale) ** 2 for scale in scales])
     tolerance = 1e-13 if dtype == torch.float64 else 1e-6
     steps = []
     for index in range(1, len(powers)):
@@ -189,9 +217,11 @@ class _KnownGradient(torch.autograd.Function):
     """Attach gradients that the forward pass already found, so that no tile has to outlive it."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, of_weights: Any, of_rows: Any, row_scale: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(of_weights, of_rows, row_scale)
-        ctx.sizes = [len(part) for part in inputs[1:]]
+    def forward(
+        ctx: Any, value: Tensor, of_weights: Any, pulls: Any, basis: Any, row_scale: Any, *inputs: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(of_weights, pulls, basis, row_scale)
+        ctx.sizes = [part.shape[0] for part in inputs[1:]]
         # Rounding can leave a sum of squares just below zero.
         return value.clamp_min(0)
 
@@ -199,10 +229,9 @@ class _KnownGradient(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("The MMD has no second derivative: call backward without `create_graph=True`.")
-        of_weights, of_rows, row_scale = ctx.saved_tensors
-        parts = (
-            [None] * len(ctx.sizes)
-            if of_rows is None
-            else (of_rows * (row_scale * outer).unsqueeze(1)).split(ctx.sizes)
-        )
-        return None, None, None, None, None if of_weights is None else of_weights * outer, *parts
+        of_weights, pulls, basis, row_scale = ctx.saved_tensors
+        parts = [None] * len(ctx.sizes)
+        if pulls is not None:
+            of_rows = pulls * (row_scale * outer).unsqueeze(1)
+            parts = (of_rows if basis is None else of_rows.mm(basis)).split_with_sizes(ctx.sizes)
+        return None, None, None, None, None, None if of_weights is None else of_weights * outer, *parts

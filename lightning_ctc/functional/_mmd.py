@@ -37,7 +37,7 @@ def mmd2(
     """
     check_samples(source, target)
     sigmas = None if bandwidth is None else as_sigmas(bandwidth)
-    n, m = len(source), len(target)
+    n, m = source.shape[0], target.shape[0]
     if unbiased and min(n, m) < 2:
         raise ValueError(f"`unbiased=True` needs at least 2 rows in each domain, but got {n} and {m}.")
     with no_autocast(source.device):
@@ -65,7 +65,7 @@ def check_samples(source: Tensor, target: Tensor) -> None:
             "Source and target features must be (rows, features) matrices of the same width, but got"
             f" {tuple(source.shape)} and {tuple(target.shape)}. Pool or flatten any further dimensions."
         )
-    if not len(source) or not len(target):
+    if not source.shape[0] or not target.shape[0]:
         raise ValueError(f"Each domain needs a row, but the source has {len(source)} and the target {len(target)}.")
 
 

@@ -11,17 +11,18 @@ TINY = 1e-12
 
 def full_precision(values: Tensor) -> Tensor:
     """Float32 at least; float64 stays."""
-    return values if values.dtype == torch.float64 else values.float()
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    is_on = device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    kind = device.type
+    is_on = kind in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 def is_free_to_read(values: Tensor) -> bool:
     """Whether branching on the values neither waits for an accelerator nor breaks a compiled graph."""
-    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+    return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def normalize(weights: Tensor) -> Tensor:
