@@ -23,8 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ctc import CDAN, CIC, CTC, MCC, MMD, DomainAdaptation, NeighborAgreement
+from lightning_ctc import CDAN, CIC, CTC, MCC, MMD, AdaptationLoss, Context, Domain, DomainAdaptation, NeighborAgreement
 from lightning_ctc.metrics import ImportanceWeightedAccuracy, InformationMaximization, NeighborhoodDensity
+from lightning_ctc.priors import BBSE, MLLS, RLLS, KernelQP
 
 PHOTOS = {"A": "amazon", "C": "caltech", "W": "webcam", "D": "dslr"}
 FILES = {"M": "digits/mnist_t10k.npz", "U": "digits/usps_train.npz"}
@@ -32,6 +33,8 @@ FILES |= {letter: f"office_caltech_resnet18/{name}.npz" for letter, name in PHOT
 FILES |= {
     letter.lower(): f"office_caltech_surf/{name}_SURF_L10.mat" for letter, name in (PHOTOS | {"C": "Caltech10"}).items()
 }
+
+SCORES = ("weighted_accuracy", "information", "density")
 
 #: Each gives the callback's options, or None for no callback.
 METHODS: dict[str, Callable[[], dict[str, Any] | None]] = {
@@ -41,6 +44,9 @@ METHODS: dict[str, Callable[[], dict[str, Any] | None]] = {
     "mcc": lambda: {"losses": [MCC()]},
     "mcc_memory": lambda: {"losses": [MCC(temperature=2.3, memory=0.9)]},
     "mcc_memory_neighbors": lambda: {"losses": [MCC(temperature=2.3, memory=0.9), NeighborAgreement()]},
+    "mcc_memory_neighbors_cic": lambda: {
+        "losses": [MCC(temperature=2.3, memory=0.9), NeighborAgreement(), CIC(weight=5.0, delay=0.3)]
+    },
     "defaults_target_norm": lambda: {"batch_norm": "target"},
     "mmd": lambda: {"losses": [MMD()]},
     "cic": lambda: {"losses": [CIC()]},
@@ -75,6 +81,21 @@ class Network(L.LightningModule):
         adam = torch.optim.Adam(self.parameters(), lr=0.002)
         cosine = torch.optim.lr_scheduler.CosineAnnealingLR(adam, T_max=self.steps)
         return {"optimizer": adam, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
+
+
+class Estimators(AdaptationLoss):
+    """Shows every estimator the same batches, and adds nothing to the loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_name = {kind.__name__: kind(decay=0.98) for kind in (BBSE, RLLS, MLLS, KernelQP)}
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        # Earlier batches would have decayed away by the end.
+        if context.progress > 0.6:
+            for estimator in self.by_name.values():
+                estimator.update(source, target)
+        return {"nothing": torch.zeros(())}
 
 
 class Batches(TensorDataset):
@@ -112,12 +133,23 @@ def skew(data: TensorDataset, ratio: float, seed: int) -> TensorDataset:
     return TensorDataset(*data[np.concatenate(kept)])
 
 
-def run(method: str, source: TensorDataset, target: TensorDataset, seed: int, hold_out: bool) -> dict[str, float]:
+def without_classes(data: TensorDataset, count: int, seed: int) -> TensorDataset:
+    labels = data.tensors[1]
+    dropped = np.random.default_rng(seed).permutation(int(labels.max()) + 1)[:count]
+    return TensorDataset(*data[~torch.isin(labels, torch.from_numpy(dropped))])
+
+
+def run(
+    method: str, source: TensorDataset, target: TensorDataset, seed: int, hold_out: bool, compare: bool = False
+) -> dict[str, float]:
     (rows, truth), classes = target.tensors, int(source.tensors[1].max()) + 1
     held = torch.arange(len(source)) % 5 == 0
     source, validation = (TensorDataset(*source[~held]), source[held]) if hold_out else (source, None)
     torch.manual_seed(seed)
     model, options = Network(rows, classes), METHODS[method]()
+    estimators = Estimators()
+    if compare and options:
+        options["losses"].append(estimators)
     adapt = None if options is None else DomainAdaptation(TensorDataset(rows), batch_size=64, **options)
     L.Trainer(max_steps=model.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(
         model, DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
@@ -133,6 +165,8 @@ def run(method: str, source: TensorDataset, target: TensorDataset, seed: int, ho
         if adapt is not None:
             lower, upper = adapt.target_prior_interval.T
             result["in interval"] = ((lower <= shares) & (shares <= upper)).float().mean()
+        for name, estimator in estimators.by_name.items() if compare else ():
+            result[name] = (estimator.compute() - shares).abs().sum()
         if validation is not None:
             result["weighted_accuracy"] = ImportanceWeightedAccuracy(prior)(model.layers(validation[0]), validation[1])
             result |= {"information": InformationMaximization()(logits), "density": NeighborhoodDensity()(logits)}
@@ -143,7 +177,7 @@ def print_ranking(groups: list[list[dict[str, float]]]) -> None:
     """Each group is the methods' runs on one task, imbalance and seed."""
     accuracies = np.array([[result["accuracy"] for result in group] for group in groups])
     print(f"A random choice loses {(accuracies.max(1) - accuracies.mean(1)).mean():.1f} points against the best run.")
-    for score in ("weighted_accuracy", "information", "density"):
+    for score in SCORES:
         values = np.array([[result[score] for result in group] for group in groups])
         rho = np.nanmean([scipy.stats.spearmanr(*pair).statistic for pair in zip(values, accuracies, strict=True)])
         lost = accuracies.max(1) - accuracies[np.arange(len(groups)), values.argmax(1)]
@@ -158,8 +192,15 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--imbalances", nargs="+", type=float, default=[1, 10])
     parser.add_argument("--source_imbalance", type=float, default=1)
+    parser.add_argument("--absent", type=int, default=0, help="how many classes to take out of the target")
     parser.add_argument("--rank", action="store_true", help="hold out a fifth of the source, and rank by each score")
+    parser.add_argument("--estimators", action="store_true", help="also give each unguarded estimator's L1 error")
     options = parser.parse_args()
+    for method in options.methods if options.estimators else ():
+        if "losses" not in (METHODS[method]() or {}):
+            parser.error(
+                f"--estimators needs a method that lists its losses, such as mcc_memory_neighbors_cic: {method}"
+            )
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -171,12 +212,13 @@ def main() -> None:
             for task in options.tasks:
                 source, target = (read_domain(options.data / FILES[letter]) for letter in task.split(">"))
                 for seed in options.seeds:
-                    pair = skew(source, options.source_imbalance, seed + 100), skew(target, imbalance, seed)
-                    results[task].append(run(method, *pair, seed, options.rank))
+                    skewed = without_classes(skew(target, imbalance, seed), options.absent, seed + 200)
+                    pair = skew(source, options.source_imbalance, seed + 100), skewed
+                    results[task].append(run(method, *pair, seed, options.rank, options.estimators))
                     groups.setdefault((imbalance, task, seed), []).append(results[task][-1])
             cells = [f"{task} {np.mean([r['accuracy'] for r in runs]):.1f}" for task, runs in results.items()]
             runs = [result for runs in results.values() for result in runs]
-            means = [f"{name} {np.mean([r[name] for r in runs]):.2f}" for name in list(runs[0])[:3]]
+            means = [f"{name} {np.mean([r[name] for r in runs]):.3f}" for name in runs[0] if name not in SCORES]
             print(f"{method}, imbalance {imbalance:g}:", *cells, "|", *means, sep="  ", flush=True)
     if options.rank:
         print_ranking(list(groups.values()))

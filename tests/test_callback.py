@@ -94,7 +94,7 @@ def test_reweighting_equals_a_weighted_cross_entropy():
     assert_same_weights(model, reference)
 
 
-def test_the_running_estimate_weights_the_adversarial_losses():
+def test_the_running_estimate_weights_the_source_rows():
     class Spy(AdaptationLoss):
         def compute(self, source, target, context):
             self.weights, self.labels = context.source_weights(), source.labels
@@ -316,6 +316,15 @@ def test_one_output_with_unclear_labels_asks_for_the_task():
 
     with pytest.raises(ValueError, match="task is unclear"):
         fit(Unclear(outputs=1), DomainAdaptation(target_loader()), source=loader(torch.randn(12, 6), torch.rand(12)))
+
+
+def test_the_defaults_adapt_to_a_target_that_lacks_a_class():
+    source, (target, truth) = loader(*blobs([100] * 3), batch_size=60), blobs([200, 0, 100], shift=1.0, seed=1)
+    plain, model, adapt = Adam(), Adam(), DomainAdaptation(loader(target, batch_size=60))
+    fit(plain, source=source, max_steps=200)
+    fit(model, adapt, source=source, max_steps=200)
+    assert accuracy(model, target, truth) > max(0.95, accuracy(plain, target, truth))
+    torch.testing.assert_close(adapt.target_prior, torch.tensor([2 / 3, 0, 1 / 3]), atol=0.05, rtol=0)
 
 
 def planted_shift_accuracy(loss, seed=0):

@@ -165,6 +165,28 @@ def test_adversarial_value_and_its_single_reversal(kind):
     assert ours[3] is None
 
 
+@pytest.mark.parametrize("progress", [0.0, 0.5, 1.0])
+def test_an_adversarial_loss_trusts_an_estimate_by_the_square_of_the_progress(progress):
+    source, target = domains()
+    loss = DANN(estimator="bbse", **SIZES).double().eval()
+    loss.running.estimate = PRIOR
+    mixed = torch.full_like(PRIOR, 1 / 3).lerp(PRIOR, 0.9 * progress**2)
+    torch.testing.assert_close(loss(source, target, progress=progress), loss(source, target, prior=mixed))
+
+
+def test_ctc_trains_the_head_on_shifted_rows_and_nothing_else_with_it():
+    (source, target), head = domains(grad=True), nn.Linear(FEATURES, CLASSES).double()
+    loss = CTC(**SIZES).double().eval()
+    nn.init.normal_(loss.location), nn.init.normal_(loss.stretch)
+    added = loss(source, target, head=head) - loss(source, target)
+    shifted = loss.scale[source.labels] * source.features + loss.location[source.labels]
+    expected = F.cross_entropy(head(shifted), source.labels)
+    torch.testing.assert_close(added, expected)
+    ours = torch.autograd.grad(added, [head.weight, source.features, loss.location, loss.stretch])
+    torch.testing.assert_close(ours[0], torch.autograd.grad(expected, head.weight)[0])
+    assert all(gradient.abs().max() < 1e-12 for gradient in ours[1:])
+
+
 @pytest.mark.parametrize("name", ["dann", "cdan", "cdan_random"])
 def test_a_discriminator_learns_to_separate_separable_domains(name):
     loss = LOSSES[name](**SIZES)

@@ -63,15 +63,26 @@ def test_digits(run, flags):
     assert 0 <= numbers(r"target_accuracy\D+([\d.]+)", output)[0] <= 1
 
 
-def test_the_shift_benchmark(run):
+def write_photo_features():
     Path("office_caltech_resnet18").mkdir()
     for seed, name in enumerate(("amazon", "webcam")):
         np.savez(f"office_caltech_resnet18/{name}", **dict(zip("xy", separable(201, 8, 3, seed), strict=True)))
+
+
+def test_the_shift_benchmark(run):
+    write_photo_features()
     output = run(
         "shift_benchmark.py", ".", "none", "defaults", "--tasks", "A>W", "--seeds", 0, "--imbalances", 10, "--rank"
     )
     plain_error, error = numbers(r"prior L1 ([\d.]+)", output)
     assert error < 0.1 < plain_error and "density" in output
+
+
+def test_the_shift_benchmark_compares_the_estimators_on_a_target_that_lacks_a_class(run):
+    write_photo_features()
+    options = ["--tasks", "A>W", "--seeds", 0, "--imbalances", 1, "--absent", 1, "--estimators"]
+    errors = numbers(r"(?:BBSE|RLLS|MLLS|KernelQP) ([\d.]+)", run("shift_benchmark.py", ".", "joint_batches", *options))
+    assert len(errors) == 4 and max(errors) < 0.2
 
 
 def test_the_papers_experiments(run):

@@ -50,7 +50,7 @@ class AdversarialLoss(AdaptationLoss):
         features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
         inputs, weights = self._condition(features, source, target)
         # Nothing else here frees a class that another has swallowed, so an estimate counts only late in the run.
-        n, class_weights = len(source.features), context._source_weights(context.progress**4)
+        n, class_weights = len(source.features), context._source_weights(context.progress**2)
         source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
         weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
         logits = self._discriminate(inputs, weights)

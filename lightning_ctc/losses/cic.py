@@ -97,7 +97,8 @@ class CIC(AdaptationLoss):
             terms[f"{self._term}_information"] = self.preserve * lost_information(rows, classes, sigma)
         if context.head is not None and self._has_parameters() and self.weight:
             # The head reads raw features, so W, G and H could hide a shift that it still suffers.
-            rows = self._transform(source.features, target.features, classes, basis, train_shift=False)[0]
+            # The features are detached, or the backbone would get the task loss twice, and align half as hard.
+            rows = self._transform(source.features.detach(), target.features, classes, basis, train_shift=False)[0]
             logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
             error = -(classes * logits.log_softmax(1)).sum() / classes.sum().clamp_min(TINY)
             terms[f"{self._term}_head"] = error / self.weight
