@@ -166,12 +166,20 @@ def test_adversarial_value_and_its_single_reversal(kind):
 
 
 @pytest.mark.parametrize("progress", [0.0, 0.5, 1.0])
-def test_an_adversarial_loss_trusts_an_estimate_by_the_square_of_the_progress(progress):
+@pytest.mark.parametrize(("make", "power"), [(DANN, 1), (CDAN, 8)])
+def test_an_adversarial_loss_trusts_an_estimate_more_as_the_run_goes_on(make, power, progress):
     source, target = domains()
-    loss = DANN(estimator="bbse", **SIZES).double().eval()
+    loss = make(estimator="bbse", **SIZES).double().eval()
     loss.running.estimate = PRIOR
-    mixed = torch.full_like(PRIOR, 1 / 3).lerp(PRIOR, 0.9 * progress**2)
+    mixed = torch.full_like(PRIOR, 1 / 3).lerp(PRIOR, 0.9 * progress**power)
     torch.testing.assert_close(loss(source, target, progress=progress), loss(source, target, prior=mixed))
+
+
+@pytest.mark.parametrize(("progress", "moves"), [(0.2, False), (0.3, True), (None, True)])
+def test_ctcs_shift_waits_for_a_quarter_of_the_run(progress, moves):
+    (source, target), loss = domains(grad=True), CTC(preserve=0.1, **SIZES).double()
+    loss(source, target, progress=progress).backward()
+    assert source.features.grad.any() and loss.location.grad.any() == loss.stretch.grad.any() == moves
 
 
 def test_ctc_trains_the_head_on_shifted_rows_and_nothing_else_with_it():

@@ -22,6 +22,8 @@ class AdversarialLoss(AdaptationLoss):
     """
 
     _term: ClassVar[str]
+    #: An estimated prior counts by the progress to this power.
+    _trust_power: ClassVar[int] = 1
 
     def __init__(
         self,
@@ -49,8 +51,7 @@ class AdversarialLoss(AdaptationLoss):
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
         inputs, weights = self._condition(features, source, target)
-        # Nothing else here frees a class that another has swallowed, so an estimate counts only late in the run.
-        n, class_weights = len(source.features), context._source_weights(context.progress**2)
+        n, class_weights = len(source.features), context._source_weights(context.progress**self._trust_power)
         source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
         weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
         logits = self._discriminate(inputs, weights)

@@ -35,6 +35,8 @@ class CDAN(AdversarialLoss):
 
     _term = "cdan"
     _needs_logits = True
+    # Seeing the predictions, the discriminator frees a class that another has swallowed, unless weights excuse that.
+    _trust_power = 8
 
     def __init__(
         self,

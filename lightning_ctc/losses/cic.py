@@ -22,6 +22,8 @@ from lightning_ctc.priors.base import PriorEstimator
 
 #: With this many source rows a class the batch's QP is used alone; with one or fewer, the running estimate is.
 ROWS_FOR_BATCH_PRIOR = 3
+#: CTC's G and H wait for this share of the run, or they absorb a shift that the backbone could have removed.
+SHIFT_DELAY = 0.25
 
 
 class CIC(AdaptationLoss):
@@ -86,19 +88,20 @@ class CIC(AdaptationLoss):
         assert classes is not None
         # A rank's kernel rows give the parameters only its share of their gradient, which DDP will then average.
         ranks = world_size() if context._shard else 1
-        rows, target_rows = self._transform(source.features, target.features, classes, basis, ranks)
+        trains_shift = context.progress >= SHIFT_DELAY
+        rows, target_rows = self._transform(source.features, target.features, classes, basis, ranks, trains_shift)
         projected = source.features if basis is None else source.features.detach() @ basis.detach()
         sigma, scales = bandwidths(self.bandwidth, projected, classes.sum(1))
         kernel = batch_kernel(rows, target_rows, sigma, scales, context, keep=True)
         terms = {self._term: discrepancy(kernel, self._source_weights(kernel, classes, context))}
 
         if self.preserve:
-            rows = self._transform(source.features, target.features, classes, basis)[0]
+            rows = self._transform(source.features, target.features, classes, basis, trains_shift=trains_shift)[0]
             terms[f"{self._term}_information"] = self.preserve * lost_information(rows, classes, sigma)
         if context.head is not None and self._has_parameters() and self.weight:
             # The head reads raw features, so W, G and H could hide a shift that it still suffers.
             # The features are detached, or the backbone would get the task loss twice, and align half as hard.
-            rows = self._transform(source.features.detach(), target.features, classes, basis, train_shift=False)[0]
+            rows = self._transform(source.features.detach(), target.features, classes, basis, trains_shift=False)[0]
             logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
             error = -(classes * logits.log_softmax(1)).sum() / classes.sum().clamp_min(TINY)
             terms[f"{self._term}_head"] = error / self.weight
@@ -123,7 +126,7 @@ class CIC(AdaptationLoss):
         classes: Tensor,
         basis: Tensor | None,
         gradient_factor: int = 1,
-        train_shift: bool = True,
+        trains_shift: Tensor | bool = True,
     ) -> tuple[Tensor, Tensor]:
         if basis is None:
             return source, target

@@ -17,6 +17,8 @@ from lightning_ctc.priors.base import PriorEstimator
 class CTC(CIC):
     """:class:`CIC` after mapping a source row z of class c to ``G[c] * z + H[c]``, with G and H learned.
 
+    They get no gradient from the discrepancy in the first quarter of the run.
+
     Args:
         scale_penalty: The weight of the mean of ``|G[y] - 1|^2`` over source rows.
         location_penalty: The weight of the mean of ``|H[y]|^2``.
@@ -70,12 +72,12 @@ class CTC(CIC):
         classes: Tensor,
         basis: Tensor | None,
         gradient_factor: int = 1,
-        train_shift: bool = True,
+        trains_shift: Tensor | bool = True,
     ) -> tuple[Tensor, Tensor]:
         source, target = super()._transform(source, target, classes, basis, gradient_factor)
         # G and H are functions of the label: trained by the head's loss, they would simply write it into the rows.
         scale, location = (
-            scale_gradient(part, gradient_factor) if train_shift else part.detach()
+            scale_gradient(part, gradient_factor * trains_shift)
             for part in (self.scale.to(source), self.location.to(source))
         )
         return shift_classes(source, classes, scale, location), target
