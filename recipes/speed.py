@@ -214,7 +214,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
     parser.add_argument("--seconds", type=float, default=2, help="for each contender")
-    parser.add_argument("--turns", type=int, default=10, help="into which those seconds are split")
+    parser.add_argument("--turns", type=int, default=5, help="into which those seconds are split")
     parser.add_argument("--backbone", default="resnet18")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")
