@@ -65,13 +65,13 @@ def test_a_step_that_the_scaler_skips_is_skipped_for_our_parameters():
     class Overflowing(Model):
         def on_after_backward(self):
             self.history.append(loss.location.detach().clone())
-            if self.global_step == 2:
+            if self.global_step == 3:
                 self.head.weight.grad[0, 0] = torch.inf
 
     model, loss = Overflowing(), CTC()
     model.history = []
-    fit(model, adaptation(losses=[loss]), max_steps=5, **scaled())
-    assert [not torch.equal(a, b) for a, b in zip(model.history[1:], model.history[2:], strict=False)] == [
+    fit(model, adaptation(losses=[loss]), max_steps=6, **scaled())
+    assert [not torch.equal(a, b) for a, b in zip(model.history[2:], model.history[3:], strict=False)] == [
         True,
         False,
         True,
