@@ -35,7 +35,7 @@ class CDAN(AdversarialLoss):
 
     _term = "cdan"
     _needs_logits = True
-    # Seeing the predictions, the discriminator frees a class that another has swallowed, unless weights excuse that.
+    # Weights from an early estimate would excuse a class that another has swallowed, which CDAN can otherwise free.
     _trust_power = 8
 
     def __init__(
