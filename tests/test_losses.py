@@ -172,7 +172,9 @@ def test_an_adversarial_loss_trusts_an_estimate_more_as_the_run_goes_on(make, po
     loss = make(estimator="bbse", **SIZES).double().eval()
     loss.running.estimate = PRIOR
     mixed = torch.full_like(PRIOR, 1 / 3).lerp(PRIOR, 0.9 * progress**power)
-    torch.testing.assert_close(loss(source, target, progress=progress), loss(source, target, prior=mixed))
+    value, unweighted = loss(source, target, progress=progress), loss(source, target, prior=[1 / 3] * 3)
+    torch.testing.assert_close(value, loss(source, target, prior=mixed))
+    assert ((value - unweighted).abs() > 1e-7) == (progress > 0)
 
 
 @pytest.mark.parametrize(("progress", "moves"), [(0.2, False), (0.3, True), (None, True)])
