@@ -7,12 +7,8 @@ On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --p
 """
 
 import argparse
-import importlib.util
-import itertools
 import logging
 import resource
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +17,7 @@ import lightning as L
 import timm
 import torch
 import torch.nn.functional as F
+from mmd_race import mmd, now
 from shift_benchmark import Network
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -29,69 +26,6 @@ from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
-
-
-def now(device: str) -> float:
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def race(contenders: dict[str, Work], options: argparse.Namespace) -> dict[str, float]:
-    """Median milliseconds. The contenders take turns, so that a busy moment slows them all."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(options.turns):
-        for name, work in contenders.items():
-            marks = [now(options.device)]
-            while len(marks) < 2 or marks[-1] - marks[0] < options.seconds / options.turns:
-                work()
-                marks.append(now(options.device))
-            times[name] += [1000 * (after - before) for before, after in itertools.pairwise(marks)]
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def mmd_contenders(rows: int, width: int, device: str) -> dict[str, Work]:
-    """Forward and backward passes with five bandwidths on the data's scale."""
-    source, target = (torch.randn(rows, width, device=device).add_(shift).requires_grad_() for shift in (0, 0.1))
-    sigmas = [(2 * width) ** 0.5 * 2 ** (step / 2) for step in range(-2, 3)]
-    gammas = torch.tensor([0.5 / sigma**2 for sigma in sigmas], device=device)
-    losses: dict[str, Callable[[], Tensor]] = {"ours": lambda: mmd2(source, target, bandwidth=sigmas)}
-    if importlib.util.find_spec("skada") and importlib.util.find_spec("skorch"):
-        from skada.deep.losses import dan_loss
-
-        # Its kernel is exp(-distance / sigma).
-        losses["skada"] = lambda: dan_loss(source, target, sigmas=sigmas)
-    if importlib.util.find_spec("pytorch_adapt"):
-        from pytorch_adapt.layers import MMDLoss
-
-        quadratic = MMDLoss(kernel_scales=gammas, mmd_type="quadratic", bandwidth=1)
-        losses["pytorch-adapt"] = lambda: quadratic(source, target)
-    if importlib.util.find_spec("geomloss"):
-        from geomloss import SamplesLoss
-
-        def mixture(x: Tensor, y: Tensor, **_: Any) -> Tensor:
-            squares = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :] - 2 * x @ y.mT
-            return sum(torch.exp(-gamma * squares) for gamma in gammas.tolist())
-
-        singles = [SamplesLoss("gaussian", blur=sigma, backend="tensorized") for sigma in sigmas]
-        fused = SamplesLoss("gaussian", kernel=mixture, backend="tensorized")
-        losses["geomloss"] = lambda: sum(single(source, target) for single in singles)
-        losses["geomloss with one kernel"] = lambda: fused(source, target)
-    both = torch.cat([source, target]).detach()
-    work = {name: lambda loss=loss: torch.autograd.grad(loss(), (source, target)) for name, loss in losses.items()}
-    return work | {"floor": lambda: (both @ both.T) @ both}
-
-
-def mmd(options: argparse.Namespace) -> None:
-    for rows in options.rows:
-        times = race(mmd_contenders(rows, 256, options.device), options)
-        peers = [value for name, value in times.items() if name not in ("ours", "floor")]
-        lead = f"; {min(peers) / times['ours']:.1f} times the fastest peer" if peers else ""
-        print(
-            f"{rows} rows a side:",
-            ", ".join(f"{name} {value:.2f} ms" for name, value in times.items()) + lead,
-            flush=True,
-        )
 
 
 class Timed(L.LightningModule):
