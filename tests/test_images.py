@@ -100,6 +100,13 @@ def test_list_files(text):
     ]
 
 
+def test_a_listed_class_name_does_not_depend_on_the_locale(monkeypatch):
+    save("a.png")
+    Path("list.txt").write_text(unicodedata.normalize("NFD", "a.png café"), encoding="utf-8")
+    monkeypatch.setattr("os.fsencode", lambda text: text.encode("ascii", "surrogateescape"))
+    assert list_images(Path("list.txt"), None, labelled=True) == [(Path("a.png"), "café")]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

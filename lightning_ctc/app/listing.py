@@ -71,7 +71,7 @@ def _from_folder(folder: Path, labelled: bool) -> list[Sample]:
             elif labelled and here == folder:
                 raise ValueError(f"{path} is in no class folder. Lay labelled images out as {folder}/CLASS/IMAGE.")
             else:
-                samples.append(Sample(path, _class_name(path.relative_to(folder).parts[0]) if labelled else None))
+                samples.append(Sample(path, _folder_class(path.relative_to(folder)) if labelled else None))
     if skipped:
         kinds = ", ".join(f"{count} ({kind})" for kind, count in skipped.most_common(5))
         warnings.warn(
@@ -111,7 +111,12 @@ def _find(root: Path, text: str) -> Path | None:
 
 def _class_name(text: str) -> str:
     """macOS stores an accented letter as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", text)
+
+
+def _folder_class(path: Path) -> str:
+    """A folder's name is bytes, which are read as UTF-8 whatever the locale."""
+    return _class_name(os.fsencode(path.parts[0]).decode(errors="backslashreplace"))
 
 
 def _is_content(name: str) -> bool:
