@@ -23,6 +23,28 @@ def test_a_step_reads_no_value_back(name, prior):
     assert objective.running._batches == 1 and any(x.grad is not None for x in leaves)
 
 
+@pytest.mark.parametrize(
+    ("losses", "field", "value", "error", "message"),
+    [
+        (None, "labels", CLASSES, ValueError, "out of range"),
+        (None, "features", torch.nan, FloatingPointError, "term 'cic' is"),
+        ([], "features", torch.nan, FloatingPointError, "term 'features' is"),
+    ],
+)
+def test_a_fault_between_two_reads_is_reported_once(monkeypatch, losses, field, value, error, message):
+    monkeypatch.setattr("lightning_ctc.callbacks.objective.is_free_to_read", lambda _: False)
+    recipe = Recipe.resolve(losses, "bbse", False, "multiclass", None)
+    objective = Objective(recipe, FEATURES, CLASSES, None, torch.zeros(()))
+    source, target = domains(dtype=torch.float32)
+    bad = source._replace(**{field: torch.full_like(getattr(source, field), value)})
+    for batch in (source, bad, bad, source):
+        objective(batch, target, None, 0.5)
+    with pytest.raises(error, match=message):
+        objective.raise_faults()
+    objective.raise_faults()
+    assert objective.running.class_rows.sum() == 2 * len(source.labels)
+
+
 @pytest.mark.parametrize("make", [CDAN, CIC])
 def test_a_thousand_classes_never_meet_the_features_in_an_outer_product(make):
     rows, width, classes = 16, 2048, 1000

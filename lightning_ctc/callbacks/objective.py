@@ -1,5 +1,6 @@
 """The callback's losses and prior, evaluated together on one global batch."""
 
+import math
 import warnings
 from collections.abc import Callable
 
@@ -41,7 +42,9 @@ class Objective(FullPrecisionModule):
             tensor.data = tensor.data.clone()
         self.terms: dict[str, Tensor] = {}
         self._head = (head,)
-        self._faults: dict[str, Tensor] = {}
+        # Kept unread until `raise_faults`, so that watching them launches nothing in the steps between.
+        self._unread_checks: list[tuple[str, Tensor]] = []
+        self._unread_terms: list[tuple[str, Tensor]] = []
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
         if self._projections and head is None:
             warnings.warn(
@@ -66,10 +69,11 @@ class Objective(FullPrecisionModule):
         assert source.labels is not None
         classes = memberships(source.labels, self.num_classes).to(source.features)
         healthy = all_finite(source, target)
-        faults = {"features": ~healthy}
+        self._unread_checks.append(("features", healthy))
         if not is_free_to_read(healthy):
-            faults["labels"] = ~labels_are_valid(source.labels, self.num_classes)
-            self.running.observe(source, target, classes, shard, healthy & ~faults["labels"])
+            valid = labels_are_valid(source.labels, self.num_classes)
+            self._unread_checks.append(("labels", valid))
+            self.running.observe(source, target, classes, shard, healthy & valid)
         elif healthy:
             self.running.observe(source, target, classes, shard, None)
 
@@ -89,24 +93,21 @@ class Objective(FullPrecisionModule):
             value = loss._evaluate(source, target, context, check=False)
             total = value if total is None else total + value
             self.terms |= {f"{name}_{index}" if name in self.terms else name: x for name, x in loss.terms.items()}
-        faults |= {f"term {name}": ~term.isfinite() for name, term in self.terms.items()}
-        self._faults = {
-            name: fault | self._faults[name] if name in self._faults else fault for name, fault in faults.items()
-        }
+        self._unread_terms += self.terms.items()
         return total
 
     def raise_faults(self) -> None:
         """Report what went wrong since the last call. This waits for the accelerator."""
-        faults, self._faults = self._faults, {}
-        happened = torch.stack(list(faults.values())).tolist() if faults else []
-        names = [name for name, fault in zip(faults, happened, strict=True) if fault]
-        if "labels" in names:
+        checks, terms = self._unread_checks, self._unread_terms
+        self._unread_checks, self._unread_terms = [], []
+        failed, not_finite = _failing(checks, bool), _failing(terms, math.isfinite)
+        if "labels" in failed:
             raise ValueError(
                 f"Labels are out of range: a recent batch held something other than the classes 0 to"
                 f" {self.num_classes - 1}, -100, or probabilities that sum to 1."
             )
-        if names:
-            raise non_finite_error([name[5:] for name in names if name.startswith("term ")] or names)
+        if failed or not_finite:
+            raise non_finite_error(not_finite or failed)
 
     def start_projections(self) -> None:
         if self._head[0] is not None:
@@ -123,3 +124,9 @@ class Objective(FullPrecisionModule):
         if head is None:
             return None
         return lambda rows: F.linear(rows, head.weight.to(like), None if head.bias is None else head.bias.to(like))
+
+
+def _failing(scalars: list[tuple[str, Tensor]], passes: Callable[[float], bool]) -> list[str]:
+    """The distinct names of the scalars that do not pass, from one read."""
+    values = torch.stack([scalar for _, scalar in scalars]).tolist() if scalars else []
+    return list(dict.fromkeys(name for (name, _), value in zip(scalars, values, strict=True) if not passes(value)))
