@@ -111,9 +111,10 @@ def mmd(options: argparse.Namespace) -> None:
     Each has a process to itself. In a shared one, the memory that one frees spares the next its page faults, by chance.
     """
     names = [name for name, (_, packages) in CONTENDERS.items() if all(map(importlib.util.find_spec, packages))]
-    spawn = multiprocessing.get_context("spawn")
+    fresh = multiprocessing.get_context("forkserver")
+    fresh.set_forkserver_preload(["lightning_ctc", "timm"])
     with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, fresh)) for name in names}
         for rows in options.rows:
             times: dict[str, list[float]] = {name: [] for name in names}
             for _, name in itertools.product(range(options.turns), names):

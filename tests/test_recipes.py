@@ -102,4 +102,5 @@ def test_the_papers_experiments(run):
 def test_the_speed_benchmark(run):
     sizes = ["--rows=2", "--classes=12", "--seconds=0", "--backbone=test_resnet", "--image_size=32", "--steps=3"]
     output = run("speed.py", "mmd", "step", "scaling", *sizes)
+    assert min(numbers(r"ours ([\d.]+) ms", output)) > 0 and "floor" in output
     assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 12
