@@ -157,7 +157,8 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    for name in options.parts:
+    # A process's peak memory never falls, so it is read before another part raises it.
+    for name in sorted(options.parts, key=lambda name: name != "memory"):
         parts[name](options)
 
 

@@ -104,3 +104,9 @@ def test_the_speed_benchmark(run):
     output = run("speed.py", "mmd", "step", "scaling", *sizes)
     assert min(numbers(r"ours ([\d.]+) ms", output)) > 0 and "floor" in output
     assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 12
+
+
+def test_the_peak_of_memory_is_read_before_the_other_parts_run(run, monkeypatch):
+    monkeypatch.setattr("lightning_ctc.functional.mmd2", lambda source, target: source[0].dot(target[0]))
+    output = run("speed.py", "scaling", "memory", "--rows=1", "--classes")
+    assert output.index("GB at the process's peak") < output.index("CIC")
