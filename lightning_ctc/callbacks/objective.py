@@ -100,7 +100,9 @@ class Objective(FullPrecisionModule):
         """Report what went wrong since the last call. This waits for the accelerator."""
         checks, terms = self._unread_checks, self._unread_terms
         self._unread_checks, self._unread_terms = [], []
-        failed, not_finite = _failing(checks, bool), _failing(terms, math.isfinite)
+        values = torch.stack([scalar for _, scalar in checks + terms]).tolist() if checks else []
+        failed = _failing(checks, values[: len(checks)], bool)
+        not_finite = _failing(terms, values[len(checks) :], math.isfinite)
         if "labels" in failed:
             raise ValueError(
                 f"Labels are out of range: a recent batch held something other than the classes 0 to"
@@ -126,7 +128,6 @@ class Objective(FullPrecisionModule):
         return lambda rows: F.linear(rows, head.weight.to(like), None if head.bias is None else head.bias.to(like))
 
 
-def _failing(scalars: list[tuple[str, Tensor]], passes: Callable[[float], bool]) -> list[str]:
-    """The distinct names of the scalars that do not pass, from one read."""
-    values = torch.stack([scalar for _, scalar in scalars]).tolist() if scalars else []
+def _failing(scalars: list[tuple[str, Tensor]], values: list[float], passes: Callable[[float], bool]) -> list[str]:
+    """The distinct names of the scalars whose values do not pass."""
     return list(dict.fromkeys(name for (name, _), value in zip(scalars, values, strict=True) if not passes(value)))
