@@ -1,54 +1,87 @@
-"""Finds the labels and the inputs in a loader's batch."""
+"""Batches as trees: their entries, copies of them, and where the labels usually are."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets", "label_ids", "class")
 
+#: The keys, indices and attribute names that lead from a batch to one of its entries.
 Path = tuple[Any, ...]
 
 
+def children(node: Any) -> dict[Any, Any] | None:
+    """What a container holds, or ``None`` for an entry. A list of strings or numbers is one entry."""
+    if node is None or isinstance(node, Tensor | str | int | float):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, list | tuple):
+        is_nested = any(isinstance(item, Tensor | Mapping | list | tuple) for item in node)
+        return dict(enumerate(node)) if is_nested else None
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    attributes = {} if callable(node) else getattr(node, "__dict__", {})
+    return dict(attributes) if any(isinstance(value, Tensor | Mapping) for value in attributes.values()) else None
+
+
 def entries(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every tensor, and every other value that is not a container of tensors, with the keys that lead to it."""
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
-        batch = vars(batch)
-    if isinstance(batch, Mapping):
-        for key, value in batch.items():
-            yield from entries(value, (*path, key))
-    elif isinstance(batch, list | tuple) and any(isinstance(x, Tensor | Mapping | list | tuple) for x in batch):
-        for index, value in enumerate(batch):
-            yield from entries(value, (*path, index))
-    else:
+    held = children(batch)
+    if held is None:
         yield path, batch
+    else:
+        for key, value in held.items():
+            yield from entries(value, (*path, key))
+
+
+def tensors(batch: Any) -> list[Tensor]:
+    return [value for _, value in entries(batch) if isinstance(value, Tensor)]
+
+
+def map_entries(batch: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """New containers of the same types, which hold ``change(path, entry)``."""
+    held = children(batch)
+    if held is None:
+        return change(path, batch)
+    return refilled(batch, {key: map_entries(value, change, (*path, key)) for key, value in held.items()})
+
+
+def refilled(container: Any, held: dict[Any, Any]) -> Any:
+    if isinstance(container, list | tuple):
+        kind: Any = type(container)
+        return kind(*held.values()) if hasattr(container, "_fields") else kind(list(held.values()))
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return held
+    rebuilt = copy.copy(container)
+    for key, value in held.items():
+        if isinstance(container, Mapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # A dataclass may be frozen.
+    return rebuilt
+
+
+def cloned(batch: Any) -> Any:
+    """A copy that a step may change in place."""
+    return map_entries(batch, lambda _, entry: entry.clone() if isinstance(entry, Tensor) else entry)
+
+
+def names_labels(path: Path) -> bool:
+    return bool(path) and path[-1] in LABEL_KEYS
 
 
 def find_labels(batch: Any) -> Tensor | None:
     """The entry with a label's name; in a tuple, the first vector after the inputs, or else the second entry."""
-    tensors = {path: value for path, value in entries(batch) if path and isinstance(value, Tensor)}
+    found = {path: value for path, value in entries(batch) if path and isinstance(value, Tensor)}
     for key in LABEL_KEYS:
-        for path, value in tensors.items():
+        for path, value in found.items():
             if path[-1] == key:
                 return value
-    later = [value for path, value in tensors.items() if len(path) == 1 and isinstance(path[0], int) and path[0] > 0]
+    later = [value for path, value in found.items() if len(path) == 1 and isinstance(path[0], int) and path[0] > 0]
     return next((value for value in later if value.ndim == 1), later[0] if later else None)
-
-
-def pair_inputs(source: Any, target: Any, labels: Tensor | None) -> list[tuple[Any, Any]]:
-    """Each source entry with its counterpart in the target batch, or with ``None``. Labels never have one."""
-    available = {path: value for path, value in entries(target) if not _names_labels(path)}
-    inputs, pairs = {}, []
-    for path, value in entries(source):
-        if _names_labels(path) or (isinstance(value, Tensor) and labels is not None and _same_memory(value, labels)):
-            pairs.append((value, None))
-        else:
-            inputs[path] = value
-    if inputs and available and not inputs.keys() & available.keys():
-        # The target's batches are laid out differently, for example as a bare tensor.
-        available = {_main_path(inputs): available[_main_path(available)]}
-    return [(value, available.get(path)) for path, value in inputs.items()] + pairs
 
 
 def call_on_inputs(model: Any, batch: Any) -> Any:
@@ -62,19 +95,9 @@ def call_on_inputs(model: Any, batch: Any) -> Any:
 
 
 def describe(batch: Any) -> str:
-    shapes = [f"{tuple(x.shape)} {str(x.dtype)[6:]}" for _, x in entries(batch) if isinstance(x, Tensor)]
-    return ", ".join(shapes) or type(batch).__name__
+    return ", ".join(f"{tuple(x.shape)} {str(x.dtype)[6:]}" for x in tensors(batch)) or type(batch).__name__
 
 
-def _main_path(values: dict[Path, Any]) -> Path:
-    return next((path for path, x in values.items() if isinstance(x, Tensor) and x.ndim > 1), next(iter(values)))
-
-
-def _names_labels(path: Path) -> bool:
-    return bool(path) and path[-1] in LABEL_KEYS
-
-
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first is second or (
-        not first.is_sparse and first.shape == second.shape and first.data_ptr() == second.data_ptr()
-    )
+def spelled(paths: Any) -> str:
+    """As a user would index them: ``batch['mask'] and batch[2]``."""
+    return " and ".join(sorted("batch" + "".join(f"[{key!r}]" for key in path) for path in paths))

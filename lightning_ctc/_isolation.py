@@ -1,7 +1,7 @@
 """Running code without a trace in the user's random numbers or train/eval mode."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,33 +14,54 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([part % 2**64 for part in parts]).generate_state(1)[0])
 
 
+class RandomState:
+    """The global generators of Python, numpy, torch and one accelerator, as they are now."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._device = device if device is not None and device.type != "cpu" else None
+        if self._device is not None:
+            self._on_device = torch.get_device_module(self._device).get_rng_state(self._device)
+
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        torch.set_rng_state(self._states[2])
+        if self._device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
 @contextmanager
 def seeded(seed: int, *, torch_only: bool = False) -> Iterator[None]:
     """Seed the host's global generators, and afterwards put them back as they were."""
-    state = torch.get_rng_state()
-    others = None if torch_only else (random.getstate(), np.random.get_state())
+    state = torch.get_rng_state() if torch_only else RandomState()
     torch.default_generator.manual_seed(seed)
-    if others is not None:
+    if not torch_only:
         random.seed(seed)
         np.random.seed(seed)
     try:
         yield
     finally:
-        torch.set_rng_state(state)
-        if others is not None:
-            random.setstate(others[0])
-            np.random.set_state(others[1])
+        if isinstance(state, RandomState):
+            state.restore()
+        else:
+            torch.set_rng_state(state)
+
+
+@contextmanager
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Only these modules, not their children; afterwards each has the mode that it had."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards each submodule has the mode that it had."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    with in_eval_mode(model.modules()), torch.no_grad():
+        yield

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -84,8 +85,17 @@ def _exchange_counts(counts: list[int]) -> list[list[int]]:
     """Row counts travel between the hosts, over gloo, so that reading them never waits for a GPU."""
     world = dist.group.WORLD
     if world not in _host_groups:
-        _host_groups[world] = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        _host_groups[world] = (
+            None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_timeout())
+        )
     local = torch.tensor(counts, device="cpu")
     received = [torch.empty_like(local) for _ in range(world_size())]
     dist.all_gather(received, local, group=_host_groups[world])
     return [rows.tolist() for rows in received]
+
+
+def _timeout() -> timedelta | None:
+    """That of the default group, which Lightning made with the strategy's."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, Domain, NeighborAgreement
+from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, Domain, NeighborAgreement
 
 ROOT = Path(__file__).parent.parent
 WIDTH, FEATURES, CLASSES = 6, 8, 3
@@ -160,3 +160,69 @@ def scipy_prior(source, labels, target, sigmas):
     a = (groups.T @ dense_kernel(source, source, sigmas) @ groups).detach().numpy()
     b = (groups.T @ dense_kernel(source, target, sigmas).mean(1)).detach().numpy()
     return torch.tensor(scipy_simplex(lambda x: x @ a @ x - 2 * b @ x, len(b)).x)
+
+
+PRIOR = [0.6, 0.3, 0.1]
+
+
+class HandWritten(Model):
+    """What a user would write without the callback."""
+
+    def __init__(self, align, policy="joint", prior=PRIOR, **options):
+        super().__init__(**options)
+        self.align, self.policy, self.prior = align, policy, prior
+
+    def features(self, x):
+        if self.policy == "joint":
+            return self.backbone(torch.cat([x, target_rows()])).split([len(x), 12])
+        norm, parts = self.backbone[1], []
+        for domain, rows in (("source", x), ("target", target_rows())):
+            norm.track_running_stats = domain == self.policy
+            parts.append(self.backbone(rows))
+        return parts
+
+    def training_step(self, batch, batch_idx):
+        fs, ft = self.features(batch[0])
+        source, target = Domain(fs, self.head(fs), batch[1]), Domain(ft, self.head(ft))
+        extra = self.align(source, target, prior=self.prior, progress=self.global_step / 4, head=self.head)
+        return F.cross_entropy(source.logits, batch[1]) + extra
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.05)
+
+
+class Adam(Model):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class Spy(AdaptationLoss):
+    def __init__(self):
+        super().__init__()
+        self.progress, self.dtypes = [], set()
+
+    def compute(self, source, target, context):
+        self.progress.append(context.progress.item())
+        self.dtypes.add((source.features @ target.features.T).dtype)
+        return {"spy": 0 * source.features.sum()}
+
+
+class Manual(Model):
+    """Two optimizers, and perhaps an unrelated backward pass first."""
+
+    def __init__(self, unrelated=False, **options):
+        super().__init__(**options)
+        self.automatic_optimization = False
+        self.unrelated = torch.ones((), requires_grad=True) if unrelated else None
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        if self.unrelated is not None:
+            self.manual_backward(self.unrelated.square())
+        self.manual_backward(super().training_step(batch, batch_idx))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return sgd(self.backbone.parameters()), sgd(self.head.parameters())

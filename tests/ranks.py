@@ -15,9 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation
 from lightning_ctc.priors import BBSE, MLLS
-from tests.helpers import LOSSES, SIZES, Model, blobs, loader, make_trainer, target_rows
-from tests.test_callback import sgd
-from tests.test_lightning import Manual
+from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 NODES = RANKS // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

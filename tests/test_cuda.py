@@ -8,8 +8,7 @@ import torch
 
 from lightning_ctc import DomainAdaptation
 from lightning_ctc.functional import mmd2
-from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, domains, fit, target_loader
-from tests.test_callback import sgd
+from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, domains, fit, sgd, target_loader
 
 pytestmark = pytest.mark.cuda
 

@@ -10,8 +10,7 @@ import torch
 
 from lightning_ctc import CDAN, CTC, DomainAdaptation
 from tests import ranks
-from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, source_loader, target_loader
-from tests.test_callback import sgd
+from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, sgd, source_loader, target_loader
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_ctc import MMD, DomainAdaptation
 from lightning_ctc._checks import import_extra
-from lightning_ctc.callbacks.reporting.plots import prior_bars
+from lightning_ctc.reporting.plots import prior_bars
 
 STEPS, BATCH, IMBALANCE = 800, 64, 10
 METHODS: dict[str, Any] = {

@@ -17,6 +17,7 @@ from lightning_ctc._checks import import_extra
 from lightning_ctc.app.classifier import ImageClassifier, preprocessing_for
 from lightning_ctc.app.data import ImageDomains
 from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, PRIOR, REPORT, read_checkpoint, write_csv
+from lightning_ctc.callbacks.adaptation import summary_of
 
 DEFAULT_STEPS = 1000
 _PATHS = ("source", "target", "output", "validation", "root", "weights")
@@ -55,7 +56,7 @@ def fit(arguments: list[str]) -> None:
         (run / CONFIG).write_text(_as_yaml(parser, config), encoding="utf-8")
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     if trainer.is_global_zero:
-        summary = built.adaptation._summary(data.classes)
+        summary = summary_of(built.adaptation, data.classes)
         write_csv(run / PRIOR, ["label", "source", "target", "lower", "upper"], summary.prior_rows())
         built.adaptation.write_report(run / REPORT, class_names=data.classes)
         print(f"Done. Open {run / REPORT}; the estimated class balance is in {run / PRIOR}.")

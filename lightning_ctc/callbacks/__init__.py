@@ -1,1 +1,1 @@
-"""The Lightning callbacks and their parts. Import them from ``lightning_ctc``."""
+"""Lightning's hooks. Import the callbacks from ``lightning_ctc``."""

@@ -10,7 +10,7 @@ from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import normalize, scale_gradient
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.context import Context, source_weights
 from lightning_ctc.losses.discriminator import Discriminator
 from lightning_ctc.priors.base import PriorEstimator
 
@@ -51,9 +51,9 @@ class AdversarialLoss(AdaptationLoss):
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
         inputs, weights = self._condition(features, source, target)
-        n, class_weights = len(source.features), context._source_weights(context.progress**self._trust_power)
-        source_weights = weights[:n] if class_weights is None else weights[:n] * class_weights
-        weights = torch.cat([normalize(source_weights), normalize(weights[n:])]) / 2
+        n, class_weights = len(source.features), source_weights(context, context.progress**self._trust_power)
+        own = weights[:n] if class_weights is None else weights[:n] * class_weights
+        weights = torch.cat([normalize(own), normalize(weights[n:])]) / 2
         logits = self._discriminate(inputs, weights)
         margins = torch.cat([logits[:n], -logits[n:]])
         self._readings[f"{self._term}_accuracy"] = (weights * (margins > 0)).sum()

@@ -1,6 +1,7 @@
 """The base class of the adaptation losses."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,16 +11,17 @@ from torch import Tensor
 from lightning_ctc._checks import check_count, check_non_negative
 from lightning_ctc._domains import detached, standardize, with_checked_labels
 from lightning_ctc._module import FullPrecisionModule
-from lightning_ctc.distributed import Shard, gather_domains
+from lightning_ctc.distributed import gather_domains
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._labels import as_prior, labels_are_valid, memberships
+from lightning_ctc.functional._labels import as_prior
 from lightning_ctc.functional._predictions import ramp
 from lightning_ctc.functional._prior import count_classes
-from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, normalize
-from lightning_ctc.losses.context import Context, progress_and_ramp
-from lightning_ctc.losses.faults import all_finite, non_finite_error
+from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
+from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.faults import non_finite_error
+from lightning_ctc.losses.objective import Objective, Part
 from lightning_ctc.priors.base import PriorEstimator
-from lightning_ctc.priors.running import RunningPrior, as_estimator
+from lightning_ctc.priors.running import MOST_CLASSES, RunningPrior, as_estimator
 
 
 class AdaptationLoss(FullPrecisionModule):
@@ -29,10 +31,12 @@ class AdaptationLoss(FullPrecisionModule):
 
     Args:
         weight: Multiplies the sum of the terms.
-        ramp_steps: When no ``progress`` is passed, ramp up over this many training calls.
+        ramp_steps: Ramp up over this many training calls, in place of the run's progress. A ``progress`` that you pass
+            comes first.
         num_features: The features' width. With ``num_classes``, parameters are built at once.
         num_classes: The number of classes; 2 for a one-logit head.
-        estimator: For use outside the callback: the name or instance of an estimator that supplies ``prior``.
+        estimator: The name or instance of an estimator that supplies this loss's prior. In the callback, the class's
+            default stands for the callback's ``prior``.
 
     Attributes:
         terms: The last call's detached parts, before ``weight`` and the ramp, ready for ``self.log_dict``.
@@ -68,6 +72,7 @@ class AdaptationLoss(FullPrecisionModule):
         self.register_buffer("sizes", torch.zeros(2, dtype=torch.long))
         # In a tuple, so that it is registered as a submodule only once, by `running`.
         self._estimator = (None if estimator is None else as_estimator(estimator, "estimator"),)
+        self._estimator_is_chosen = estimator is not None and not self._is_default_estimator(estimator)
         self._readings: dict[str, Tensor] = {}
         self._built = False
         self._last_batch: tuple[Domain, Domain] | None = None
@@ -94,31 +99,36 @@ class AdaptationLoss(FullPrecisionModule):
             progress: How much of the run is done, from 0 to 1.
             head: The classifier that reads the features. CTC, and a projection, train it on what they align.
         """
+        if progress is not None and not isinstance(progress, Tensor) and not 0 <= progress <= 1:
+            raise ValueError(f"`progress` is the share of the run that is done, from 0 to 1, but got {progress}.")
         source, target = standardize(source, target)
         with no_autocast(source.features.device):
             if not self._built:
                 self._size_from(source, prior)
             known = None if prior is None else as_prior(prior, self.num_classes).to(source.features)
+            if known is not None and source.labels is None:
+                raise ValueError("`prior` reweights the source by class, so pass `Domain(features, logits, labels)`.")
             self._check_sizes(source.features.shape[1], self.num_classes)
             if self.num_classes is not None:
                 source = with_checked_labels(source, self.num_classes)
             source, target, shard = gather_domains(source, target)
-            context = self._context_alone(source, target, shard, known, progress, head)
-            value = self._evaluate(source, target, context)
+            objective = Objective([as_part(self, own_prior=True, own_ramp=progress is None)], self.running, known, head)
+            total, terms, _ = objective.evaluate(source, target, shard, progress, training=self.training)
+        assert total is not None
+        if is_free_to_read(total) and not total.isfinite():
+            raise non_finite_error([name for name, term in terms.items() if not term.isfinite()])
         if self.training:
-            # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
-            self.calls = self.calls + 1
             self._last_batch = detached(source), detached(target)
-        return value
+        return total
 
     @property
     def source_prior(self) -> Tensor | None:
-        """The class shares of the source rows seen outside the callback, on the CPU."""
+        """The class shares of the source rows that this loss has counted by itself, on the CPU."""
         return None if self.running is None else self.running.source_prior.cpu()
 
     @property
     def target_prior(self) -> Tensor | None:
-        """The running estimate made outside the callback, on the CPU; ``None`` without an estimator."""
+        """This loss's own running estimate, on the CPU; ``None`` without an estimator."""
         return None if self.running is None or self.running.estimator is None else self.running.solve()[0].cpu()
 
     def _build(self, num_features: int, num_classes: int) -> None:
@@ -131,6 +141,9 @@ class AdaptationLoss(FullPrecisionModule):
         """The rows that the loss compares, which its estimator should compare too."""
         return source, target
 
+    def _is_default_estimator(self, estimator: str | PriorEstimator) -> bool:
+        return False
+
     def _build_if_sized(self) -> None:
         if self.num_features is not None and self.num_classes is not None:
             self._size(self.num_features, self.num_classes, self.calls.device, torch.float32)
@@ -141,7 +154,9 @@ class AdaptationLoss(FullPrecisionModule):
             self.num_features, self.num_classes, self._built = num_features, num_classes, True
             with torch.inference_mode(False):
                 self.sizes = torch.tensor([num_features, num_classes])
-                self.running = RunningPrior(num_classes, self._estimator[0])
+                # An estimator that nobody asked for must not keep a loss from more classes than it can handle.
+                is_wanted = self._estimator_is_chosen or num_classes <= MOST_CLASSES
+                self.running = RunningPrior(num_classes, self._estimator[0] if is_wanted else None)
                 self._build(num_features, num_classes)
                 self.to(device, dtype)
 
@@ -170,49 +185,8 @@ class AdaptationLoss(FullPrecisionModule):
             if expected is not None and expected != got:
                 raise ValueError(f"{type(self).__name__} has {name}={expected}, but the model gives {got}.")
 
-    def _context_alone(
-        self,
-        source: Domain,
-        target: Domain,
-        shard: Shard | None,
-        known: Tensor | None,
-        progress: float | Tensor | None,
-        head: Callable[[Tensor], Tensor] | None,
-    ) -> Context:
-        classes, source_prior, prior = None, None, known
-        if source.labels is not None and self.running is not None and self.num_classes is not None:
-            classes = memberships(source.labels, self.num_classes).to(source.features)
-            if self.training:
-                healthy = all_finite(source, target) & labels_are_valid(source.labels, self.num_classes)
-                with torch.no_grad():
-                    self.running.observe(*self._as_compared(source, target, classes), classes, shard, healthy)
-            counted = self.running.class_rows if self.training else self.running.class_rows + classes.sum(0)
-            source_prior = normalize(counted).to(classes)
-            if known is None and self.running.estimator is not None:
-                prior = self.running.estimate.to(classes)
-        elif known is not None and source.labels is None:
-            raise ValueError("`prior` reweights the source by class, so pass `Domain(features, logits, labels)`.")
-        elif source.labels is not None and source.labels.ndim == 1:
-            classes = (source.labels != -100)[:, None].to(source.features)
-
-        if progress is not None and not isinstance(progress, Tensor) and not 0 <= progress <= 1:
-            raise ValueError(f"`progress` is the share of the run that is done, from 0 to 1, but got {progress}.")
-        if progress is None and self.ramp_steps is not None:
-            progress = (self.calls / self.ramp_steps).clamp_max(1)
-        done, strength = progress_and_ramp(progress, source.features)
-        return Context(
-            prior=prior,
-            prior_is_known=known is not None,
-            source_prior=source_prior,
-            classes=classes,
-            progress=done,
-            ramp=strength,
-            head=head,
-            _shard=shard,
-        )
-
-    def _evaluate(self, source: Domain, target: Domain, context: Context, *, check: bool = True) -> Tensor:
-        """The loss on checked, gathered batches."""
+    def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss on checked, gathered batches, and its terms."""
         name = type(self).__name__
         if self._needs_logits and target.logits is None:
             raise ValueError(f"{name} needs class logits: pass `Domain(features, logits)`. It cannot do regression.")
@@ -225,23 +199,55 @@ class AdaptationLoss(FullPrecisionModule):
         self.terms = {key: term.detach() for key, term in {**terms, **self._readings}.items()}
         first, *others = terms.values()
         total = sum(others, first)
-        if check and is_free_to_read(total) and not total.isfinite():
-            raise non_finite_error([key for key, term in self.terms.items() if not term.isfinite()])
+        if self.training:
+            # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
+            self.calls = self.calls + 1
         if not self._ramps:
-            return total * self.weight
+            return total * self.weight, self.terms
         delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None
-        return total * self.weight * (context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0))
-
-    def _options(self) -> dict[str, Any]:
-        """The constructor's plain arguments."""
-        values = {name: vars(self).get(name, self) for name in inspect.signature(type(self)).parameters}
-        return {name: value for name, value in values.items() if isinstance(value, int | float | str | list | None)}
+        strength = context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0)
+        return total * self.weight * strength, self.terms
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         sizes = state_dict.get(prefix + "sizes")
         if sizes is not None and sizes.all():
+            if not self._built and self._has_parameters():
+                warnings.warn(
+                    f"Loading this state creates the parameters of {type(self).__name__}, so an optimizer that already"
+                    " exists will never train them. Pass `num_features=` and `num_classes=`, which creates them at"
+                    " once.",
+                    stacklevel=2,
+                )
             self._size(*sizes.tolist(), self.calls.device, state_dict[prefix + "running.estimate"].dtype)  # type: ignore[call-arg]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+# What the rest of the package needs of a loss. As methods, these would be public for ever.
+
+
+def as_part(loss: AdaptationLoss, *, own_prior: bool, own_ramp: bool) -> Part:
+    progress = (loss.calls / loss.ramp_steps).clamp_max(1) if own_ramp and loss.ramp_steps is not None else None
+    return Part(loss._evaluate, loss._as_compared, loss.running if own_prior else None, progress)
+
+
+def set_sizes(loss: AdaptationLoss, num_features: int, num_classes: int, like: Tensor) -> None:
+    loss._size(num_features, num_classes, like.device, like.dtype)
+
+
+def chosen_estimator(loss: AdaptationLoss) -> PriorEstimator | None:
+    """The loss's estimator, if the user asked for it."""
+    return loss._estimator[0] if loss._estimator_is_chosen else None
+
+
+def take_last_batch(loss: AdaptationLoss) -> tuple[Domain, Domain] | None:
+    batch, loss._last_batch = loss._last_batch, None
+    return batch
+
+
+def options_of(loss: AdaptationLoss) -> dict[str, Any]:
+    """The constructor's plain arguments."""
+    values = {name: vars(loss).get(name, loss) for name in inspect.signature(type(loss)).parameters}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str | list | None)}
 
 
 def _is_scalar(value: object) -> bool:

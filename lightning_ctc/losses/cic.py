@@ -15,7 +15,7 @@ from lightning_ctc.functional._prior import row_weights, solve_prior
 from lightning_ctc.functional._tensors import TINY, full_precision, normalize, scale_gradient
 from lightning_ctc.functional._transfer import lost_information
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.context import Context, shard_of
 from lightning_ctc.losses.mmd import bandwidths, batch_kernel, discrepancy
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.priors.base import PriorEstimator
@@ -87,7 +87,7 @@ class CIC(AdaptationLoss):
         classes, basis = context.classes, self.projection
         assert classes is not None
         # A rank's kernel rows give the parameters only its share of their gradient, which DDP will then average.
-        ranks = world_size() if context._shard else 1
+        ranks = world_size() if shard_of(context) else 1
         trains_shift = context.progress >= SHIFT_DELAY
         rows, target_rows = self._transform(source.features, target.features, classes, basis, ranks, trains_shift)
         projected = source.features if basis is None else source.features.detach() @ basis.detach()
@@ -136,6 +136,9 @@ class CIC(AdaptationLoss):
     def _as_compared(self, source: Domain, target: Domain, classes: Tensor) -> tuple[Domain, Domain]:
         rows, target_rows = self._transform(source.features, target.features, classes, self.projection)
         return Domain(rows, source.logits, source.labels), Domain(target_rows, target.logits)
+
+    def _is_default_estimator(self, estimator: str | PriorEstimator) -> bool:
+        return isinstance(estimator, str) and estimator == "mmd"
 
     def _has_parameters(self) -> bool:
         return self.components is not None

@@ -38,17 +38,23 @@ class Context:
 
     def source_weights(self) -> Tensor | None:
         """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
-        return self._source_weights(self.progress)
+        return source_weights(self, self.progress)
 
-    def _source_weights(self, maturity: Tensor) -> Tensor | None:
-        if self.classes is None:
-            return None
-        if self.prior is None or self.source_prior is None:
-            return self.classes.sum(1)
-        # An early estimate is mostly the model's mistakes, which weights would confirm.
-        trust = 1.0 if self.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * maturity
-        prior = self.source_prior + trust * (self.prior - self.source_prior)
-        return self.classes @ class_weights(prior, self.source_prior)
+
+def source_weights(context: Context, maturity: Tensor) -> Tensor | None:
+    """``Context.source_weights``, with an estimated prior trusted by ``maturity``, from 0 to 1."""
+    if context.classes is None:
+        return None
+    if context.prior is None or context.source_prior is None:
+        return context.classes.sum(1)
+    # An early estimate is mostly the model's mistakes, which weights would confirm.
+    trust = 1.0 if context.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * maturity
+    prior = context.source_prior + trust * (context.prior - context.source_prior)
+    return context.classes @ class_weights(prior, context.source_prior)
+
+
+def shard_of(context: Context) -> Shard | None:
+    return context._shard
 
 
 def progress_and_ramp(progress: float | Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,39 @@
 """Noticing and naming values that are not finite."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_ctc.domain import Domain
+
+
+class Faults:
+    """Keeps each step's checks and terms unread, so that watching them launches nothing on an accelerator."""
+
+    def __init__(self) -> None:
+        self._checks: list[tuple[str, Tensor]] = []
+        self._terms: list[tuple[str, Tensor]] = []
+
+    def add(self, checks: Mapping[str, Tensor], terms: Mapping[str, Tensor]) -> None:
+        self._checks += checks.items()
+        self._terms += terms.items()
+
+    def raise_any(self) -> None:
+        """Report what went wrong since the last call, in one read."""
+        checks, terms, self._checks, self._terms = self._checks, self._terms, [], []
+        values = torch.stack([scalar for _, scalar in checks + terms]).tolist() if checks else []
+        failed = {name: None for (name, _), value in zip(checks, values, strict=False) if not value}
+        found = zip(terms, values[len(checks) :], strict=True)
+        not_finite = {name: None for (name, _), value in found if not math.isfinite(value)}
+        if "labels" in failed:
+            raise ValueError(
+                "Labels are out of range: a recent batch held something other than the head's classes, numbered from"
+                " 0, -100, or probabilities that sum to 1."
+            )
+        if failed or not_finite:
+            raise non_finite_error(list(not_finite or failed))
 
 
 def all_finite(source: Domain, target: Domain) -> Tensor:

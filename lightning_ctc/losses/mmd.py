@@ -11,7 +11,7 @@ from lightning_ctc.functional._kernel import BATCH_MEDIAN_ROWS, DEFAULT_SCALES, 
 from lightning_ctc.functional._mmd import as_sigmas, signed_weights
 from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.context import Context, shard_of
 
 
 class MMD(AdaptationLoss):
@@ -59,8 +59,10 @@ def batch_kernel(
     source: Tensor, target: Tensor, sigma: Tensor | float, scales: Sequence[float], context: Context, keep: bool = False
 ) -> GaussianKernel:
     """The kernel of the global batch, of which this rank computes its own rows."""
-    total = sum_over_ranks if context._shard else None
-    return GaussianKernel([source, target], sigma, scales, own=context._shard, total=total, keep=keep)
+    shard = shard_of(context)
+    return GaussianKernel(
+        [source, target], sigma, scales, own=shard, total=sum_over_ranks if shard else None, keep=keep
+    )
 
 
 def discrepancy(kernel: GaussianKernel, source_weights: Tensor) -> Tensor:

@@ -21,9 +21,7 @@ class Projection(nn.Module):
         self.free = nn.Parameter(start.contiguous())
 
     def forward(self) -> Tensor:
-        # This is geoopt's QR retraction, whose own version works in place and so cannot be differentiated.
-        basis, triangle = torch.linalg.qr(self.free)
-        return basis * torch.where(triangle.diagonal() < 0, -1, 1)
+        return _orthonormal(self.free)
 
     @torch.no_grad()
     def start_from(self, head_weight: Tensor) -> None:
@@ -35,5 +33,12 @@ class Projection(nn.Module):
     @torch.no_grad()
     def fold_into(self, head_weight: Tensor) -> None:
         """Make a linear head blind to whatever W drops."""
-        basis = self()
+        # In float64: TF32 would round the head a little more on every fold.
+        basis = _orthonormal(self.free.to(torch.float32 if self.free.is_mps else torch.float64))
         head_weight.copy_(head_weight.to(basis) @ basis @ basis.T)
+
+
+def _orthonormal(free: Tensor) -> Tensor:
+    # This is geoopt's QR retraction, whose own version works in place and so cannot be differentiated.
+    basis, triangle = torch.linalg.qr(free)
+    return basis * torch.where(triangle.diagonal() < 0, -1, 1)

@@ -15,6 +15,8 @@ from lightning_ctc.functional._labels import memberships
 from lightning_ctc.functional._prior import count_classes
 from lightning_ctc.functional._tensors import TINY, no_autocast, normalize
 
+#: How much of the target's excess ``p (1 - p)`` is counted as possible error in a share.
+DOUBT_FACTOR = 2.0
 _SUMS = (
     "class_rows",
     "class_scores",
@@ -154,11 +156,40 @@ class PriorEstimator(Metric):
         # The floor is the rule of three: a class never seen in n rows may still have a share of 3 / n.
         variance = sampling_variance(class_means, spread * noise, (self.class_rows > 0).to(spread))
         doubt = self.target_doubt / target_rows - self.source_doubt / self.class_rows.sum().clamp_min(1)
-        return ((Z_95 * variance.sqrt()).maximum(3 / target_rows) + DOUBT_FACTOR * doubt.clamp_min(0)).clamp_max(1)
+        margin = (Z_95 * variance.sqrt()).maximum(3 / target_rows) + DOUBT_FACTOR * doubt.clamp_min(0)
+        # Scores that are the same for every class say nothing, and have no inverse.
+        return margin.nan_to_num(1.0).clamp_max(1)
 
     def _options(self) -> dict[str, Any]:
         return {"decay": self.decay}
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # torchmetrics adopts the stored tensors as they are, wherever they lie.
+        device = self.class_rows.device
+        super()._load_from_state_dict(*args, **kwargs)
+        self.to(device)
 
-#: How much of the target's excess ``p (1 - p)`` is counted as possible error in a share.
-DOUBT_FACTOR = 2.0
+
+# What the rest of the package needs of an estimator. As methods, these would be public for ever.
+
+
+def observe(
+    estimator: PriorEstimator,
+    source: Domain,
+    target: Domain,
+    classes: Tensor,
+    decay: float,
+    shard: Shard | None,
+    healthy: Tensor | None,
+) -> None:
+    estimator._observe(source, target, classes, decay, shard, healthy)
+
+
+def solve_locally(estimator: PriorEstimator) -> tuple[Tensor, Tensor]:
+    """The plain estimate and half of each share's interval, from this rank's sums."""
+    estimate = estimator._solve()
+    return estimate, estimator._margin(estimate)
+
+
+def estimator_options(estimator: PriorEstimator) -> dict[str, Any]:
+    return estimator._options()

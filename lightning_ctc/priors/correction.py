@@ -15,7 +15,8 @@ from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._label_shift import interval_around, prior_offsets, shrink
 from lightning_ctc.functional._labels import as_class_logits, as_prior
-from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.priors.base import PriorEstimator, solve_locally
 from lightning_ctc.priors.running import as_estimator, distrust
 
 
@@ -50,10 +51,15 @@ class PriorCorrection:
         """Estimate from held-out source rows, which must have the training set's class balance."""
         metric = copy.deepcopy(as_estimator(estimator, "estimator")).to(source_logits.device)
         metric.reset()
+        if _look_like_probabilities(source_logits) and _look_like_probabilities(target_logits):
+            warnings.warn(
+                "These logits all lie between 0 and 1, so they may be probabilities, for which the correction is wrong."
+                " Pass the values before the sigmoid or softmax.",
+                stacklevel=2,
+            )
         source, target = as_class_logits(source_logits), as_class_logits(target_logits)
         metric.update(Domain(source, source, source_labels), Domain(target, target))
-        raw = metric._solve()
-        margin, source_prior = metric._margin(raw), metric._source_prior()
+        (raw, margin), source_prior = solve_locally(metric), normalize(metric.class_rows)
         if not source_prior.all():
             missing = (source_prior == 0).nonzero().flatten().tolist()
             raise ValueError(f"The source rows lack the classes {missing}. Pass held-out rows of every class.")
@@ -109,6 +115,10 @@ class PriorCorrection:
         if max(width, 2) != len(source):
             raise ValueError(f"The prior has {len(source)} classes, but there are {width} logits a row.")
         return prior_offsets(as_prior(self.target_prior, len(source)), source, width)
+
+
+def _look_like_probabilities(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
 
 
 def _logits(model: nn.Module, batch: Any, forward: Callable[[nn.Module, Any], Tensor] | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Maximum likelihood label shift, with bias-corrected temperature scaling (Alexandari et al. 2020)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,12 @@ class MLLS(PriorEstimator):
             kept.append(rows.detach().clone() if healthy is None else rows.detach().where(healthy, torch.nan))
             if decay < 1:
                 del kept[: -math.ceil(1 / (1 - decay))]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Without the rows of faulty batches."""
+        for kept in (self.source_rows, self.target_logits):
+            kept[:] = [rows[rows.isfinite().all(1)] for rows in kept]
+        return super().state_dict(*args, **kwargs)
 
     def _solve(self) -> Tensor:
         source, target = (dim_zero_cat(rows) for rows in (self.source_rows, self.target_logits))

@@ -1,6 +1,6 @@
 """The guarded estimate that training reads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from lightning_ctc._checks import check_choice
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._label_shift import shrink
-from lightning_ctc.functional._tensors import no_autocast, normalize
-from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.functional._label_shift import interval_around, shrink
+from lightning_ctc.functional._labels import memberships
+from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, normalize
+from lightning_ctc.priors.base import PriorEstimator, observe, solve_locally
 from lightning_ctc.priors.bbse import BBSE
 from lightning_ctc.priors.kernel_qp import KernelQP
 from lightning_ctc.priors.mlls import MLLS
@@ -74,14 +75,30 @@ class RunningPrior(FullPrecisionModule):
         return normalize(self.class_rows + (self.class_rows.sum() == 0))
 
     def observe(
-        self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None, healthy: Tensor | None
+        self,
+        source: Domain,
+        target: Domain,
+        classes: Tensor,
+        shard: Shard | None,
+        healthy: Tensor | None,
+        *,
+        mixed: bool = False,
     ) -> None:
+        """Where ``healthy`` is false, nothing changes. ``mixed`` is for a step that blends both domains' rows."""
+        if healthy is not None and is_free_to_read(healthy):
+            if not healthy:
+                return
+            healthy = None
         with torch.no_grad():
             counts = classes.sum(0) if healthy is None else classes.sum(0).where(healthy, 0.0)
             self.class_rows, self.batches = self.class_rows + counts, self.batches + 1
             if self.estimator is None:
                 return
-            self.estimator._observe(source, target, classes, self.estimator.decay or TRAINING_DECAY, shard, healthy)
+            if mixed:
+                # A blend is predicted as its larger part. Counted for both, it would make the classes look confused,
+                # and the estimate would overshoot.
+                classes = memberships(classes.argmax(1), classes.shape[1]).to(classes) * classes.sum(1, keepdim=True)
+            observe(self.estimator, source, target, classes, self.estimator.decay or TRAINING_DECAY, shard, healthy)
             # A compiled graph cannot count on the host, so it solves on every call.
             if torch.compiler.is_compiling() or self._count_batch():
                 self.estimate = self.solve()[0]
@@ -91,8 +108,7 @@ class RunningPrior(FullPrecisionModule):
         if self.estimator is None or self.estimator.class_rows.ndim == 0:
             return self.estimate.clone(), torch.ones_like(self.estimate)
         with torch.no_grad(), no_autocast(self.estimate.device):
-            raw = self.estimator._solve()
-            margin = self.estimator._margin(raw)
+            raw, margin = solve_locally(self.estimator)
             guarded = shrink(raw, self.source_prior, margin)
             usable = (guarded.sum() - 1).abs() < 1e-3
             return guarded.where(usable, self.source_prior), margin.where(usable, 1.0)
@@ -104,3 +120,20 @@ class RunningPrior(FullPrecisionModule):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._batches = int(self.batches)
+
+
+class Priors(NamedTuple):
+    """On the CPU. ``margin`` is half of each share's interval, where the target's shares are estimated."""
+
+    source: Tensor
+    target: Tensor | None
+    margin: Tensor | None
+
+    @classmethod
+    def read(cls, running: RunningPrior, known: Tensor | None) -> "Priors":
+        if running.estimator is None:
+            return cls(running.source_prior.cpu(), None if known is None else known.cpu(), None)
+        return cls(running.source_prior.cpu(), *(part.cpu() for part in running.solve()))
+
+    def interval(self) -> Tensor | None:
+        return None if self.target is None or self.margin is None else interval_around(self.target, self.margin)

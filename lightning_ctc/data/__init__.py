@@ -1,0 +1,1 @@
+"""The target's batches, and how they take the source's layout."""

@@ -1,0 +1,123 @@
+"""Gives a target batch the source's layout, so that the user's step can take it."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_ctc._batches import Path, children, entries, map_entries, names_labels, refilled
+
+
+class LaidOut(NamedTuple):
+    """``placeholders`` are the entries that hold the source's values, repeated or cut to the target's rows."""
+
+    batch: Any
+    placeholders: set[Path]
+
+
+def lay_out(source: Any, target: Any, withheld: Collection[Path] = ()) -> LaidOut:
+    """The source's containers, filled with the target's entries except for those ``withheld``."""
+    supplied = _match(source, target, ()) or _match_main_inputs(source, target)
+    sizes: dict[int, int] = {}
+    placeholders: set[Path] = set()
+    for own, other in sorted(supplied.values(), key=lambda pair: not isinstance(pair[0], Tensor)):
+        for size, other_size in zip(_shape(own), _shape(other), strict=False):
+            sizes.setdefault(size, other_size)
+
+    def placeholder(path: Path, entry: Any) -> Any:
+        placeholders.add(path)
+        return _resized(entry, sizes.get(len(entry), len(entry))) if _shape(entry) else entry
+
+    def fill(node: Any, path: Path) -> Any:
+        if path in supplied and not any(label[: len(path)] == path for label in withheld):
+            return supplied[path][1]
+        held = children(node)
+        if held is None:
+            return placeholder(path, node)
+        return refilled(node, {key: fill(value, (*path, key)) for key, value in held.items()})
+
+    return LaidOut(fill(source, ()), placeholders)
+
+
+def with_other_values(batch: Any, paths: Collection[Path]) -> Any:
+    """Changes those entries, to show whether a step reads them. Values of their own keep them valid."""
+
+    def changed(path: Path, entry: Any) -> Any:
+        if path not in paths:
+            return entry
+        if isinstance(entry, Tensor):
+            rolled = entry.roll(1, 0) if entry.ndim else entry
+            return (entry == 0).to(entry.dtype) if rolled.equal(entry) else rolled
+        if isinstance(entry, list | tuple):
+            rolled_items = type(entry)([*entry[1:], *entry[:1]])
+            is_constant = all(isinstance(item, str | int | float) for item in entry) and rolled_items == entry
+            return type(entry)(changed(path, item) for item in entry) if is_constant else rolled_items
+        if isinstance(entry, int | float):
+            return type(entry)(entry == 0)
+        return entry + "?" if isinstance(entry, str) else entry[::-1] if _shape(entry) else entry
+
+    return map_entries(batch, changed)
+
+
+def _match(source: Any, target: Any, path: Path) -> dict[Path, tuple[Any, Any]]:
+    """The source's entries that have a counterpart in the target, with it."""
+    own, other = children(source), children(target)
+    if own is None or (path and _is_one_a_row(source) and _is_one_a_row(target) and len(source) != len(target)):
+        return {} if target is None or (own is None and other is not None) else {path: (source, target)}
+    if isinstance(source, list | tuple):
+        if other is not None and not isinstance(target, list | tuple):
+            return {}
+        items = [target] if other is None else list(target)
+        other = dict(zip(_places(source, items), items, strict=False))
+    elif other is None or isinstance(target, list | tuple):
+        return {}
+    shared = (_match(own[key], other[key], (*path, key)) for key in own if key in other)
+    return {place: pair for pairs in shared for place, pair in pairs.items()}
+
+
+def _places(source: Any, items: list[Any]) -> tuple[int, ...]:
+    """Where a shorter tuple's items belong: in their own places, unless only other places fit their kinds."""
+    fitting = (
+        places
+        for places in itertools.combinations(range(len(source)), len(items))
+        if all(_kind(source[place]) == _kind(item) for place, item in zip(places, items, strict=True))
+    )
+    return next(fitting, tuple(range(len(items))))
+
+
+def _match_main_inputs(source: Any, target: Any) -> dict[Path, tuple[Any, Any]]:
+    """For a target that is laid out in another way, such as a bare tensor beside the source's dict."""
+    (path, own), (_, other) = (_main_input(batch) for batch in (source, target))
+    return {path: (own, other)}
+
+
+def _main_input(batch: Any) -> tuple[Path, Any]:
+    found = [(path, entry) for path, entry in entries(batch) if not names_labels(path)] or list(entries(batch))
+    return next(((path, entry) for path, entry in found if len(_shape(entry)) > 1), found[0])
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item.is_floating_point(), item.ndim
+    return "dict" if isinstance(item, Mapping) else "entry" if children(item) is None else "tuple"
+
+
+def _is_one_a_row(items: Any) -> bool:
+    """Such as pictures of unequal sizes, which no collate function can stack."""
+    return isinstance(items, list | tuple) and len({_kind(item) for item in items}) == 1
+
+
+def _shape(entry: Any) -> tuple[int, ...]:
+    return (len(entry),) if isinstance(entry, list | tuple) else tuple(getattr(entry, "shape", ()))
+
+
+def _resized(entry: Any, rows: int) -> Any:
+    if len(entry) in (0, rows):
+        return entry.clone() if isinstance(entry, Tensor) else entry
+    copies = -(-rows // len(entry))
+    if isinstance(entry, Tensor):
+        return entry.repeat(copies, *[1] * (entry.ndim - 1)).narrow(0, 0, rows)
+    if isinstance(entry, list | tuple):
+        return (entry * copies)[:rows]
+    return entry[[row % len(entry) for row in range(rows)]]

@@ -1,0 +1,188 @@
+"""Attaches a run to one ``trainer.fit``."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_ctc._isolation import derive_seed
+from lightning_ctc.data.stream import TargetStream, as_loader
+from lightning_ctc.engine.checkpoint import RunState, on_cpu
+from lightning_ctc.engine.host import lightning_host
+from lightning_ctc.engine.options import Options
+from lightning_ctc.engine.progress import position, progress
+from lightning_ctc.engine.run import Adapt, Run, Step
+from lightning_ctc.engine.saving import SavingGuard
+from lightning_ctc.engine.support import check_optimizers
+from lightning_ctc.tap.explore import no_head_error
+from lightning_ctc.tap.patches import Patches
+from lightning_ctc.tap.recording import FUNCTION
+from lightning_ctc.tap.validation import ValidationTap
+
+
+class Fit:
+    """The model is patched for one batch at a time, so that it can always be pickled and copied in between.
+
+    Args:
+        target: ``None`` for the datamodule's, or the model's, ``target_dataloader()``.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        target: DataLoader[Any] | None,
+        batch_size: int | None,
+        trainer: Any,
+        model: Any,
+        saved: RunState | None,
+    ) -> None:
+        check_optimizers(trainer)
+        self._trainer, self._model, self._target, self._batch_size = trainer, model, target, batch_size
+        self._origin = None if saved is None else saved["origin"]
+        self._patches, self._lasting = Patches(), Patches()
+        self._validation: ValidationTap | None = None
+        self._has_backward = False
+
+        seed = torch.initial_seed() if options.seed is None else options.seed
+        seed = trainer.strategy.broadcast(derive_seed(seed)) if saved is None else saved["seed"]
+        start = (0, 0) if saved is None else saved["target_position"]
+        stream = TargetStream(self._load_target(), seed, trainer.global_rank, trainer.world_size, start)
+        has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+        self._convert = trainer.precision_plugin.convert_input
+        host = lightning_host(trainer, model, self._convert)
+        self.run = Run(options, model, host, stream, model.device, on_cpu(saved), skips_overflows=has_scaler)
+        # No hook sees a batch before the transfer hooks change it. This is the last call that does.
+        self._lasting.set(trainer.precision_plugin, "convert_input", self._receive)
+        self._guard = SavingGuard(trainer, model, self.run.check)
+
+    def begin_epoch(self) -> None:
+        """A target from the datamodule is reloaded whenever Lightning reloads the source."""
+        if self._target is None and self._loaded_with != self._source_loads():
+            self.run.stream = self.run.stream.continued_on(self._load_target())
+
+    def begin_batch(self, batch_idx: int) -> None:
+        """Wrap the coming ``training_step``."""
+        self._patches.undo()
+        self.run.tap.stop_watching()
+        self._origin = self._origin or position(self._trainer, batch_idx)
+        done, step = progress(self._trainer, batch_idx, self._origin), self._model.training_step
+        drive = self._drive_automatic if self._model.automatic_optimization else self._drive_manual
+
+        @functools.wraps(step)
+        def adapted_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            self._patches.undo()
+            return self.run.training_step(lambda inputs: step(inputs, *args, **kwargs), batch, done, drive)
+
+        self._patches.set(self._model, "training_step", adapted_step)
+
+    def step_optimizer(self, model_optimizer: torch.optim.Optimizer) -> None:
+        if self.run.optimizer is not None:
+            self.run.optimizer.step(self._trainer, model_optimizer, has_backward=self._has_backward)
+
+    def end_batch(self) -> Step | None:
+        self._patches.undo()
+        self._spare_the_head_from_pruning()
+        return self.run.end_step()
+
+    def begin_validation(self) -> None:
+        run = self.run
+        if run.learner and run.task and run.task.has_logits and run.head != FUNCTION:
+            prior = run.learner.objective().prior()
+            prior = run.learner.running.source_prior if prior is None else prior
+            self._validation = ValidationTap(self._model, run.head, prior)
+
+    def begin_validation_batch(self) -> None:
+        if self._validation is not None:
+            self._validation.open()
+
+    def end_validation_batch(self, batch: Any) -> None:
+        if self._validation is not None:
+            self._validation.close(self.run.labels_in(batch))
+
+    def end_validation(self) -> Tensor | None:
+        """The accuracy on the validation rows, weighted by the prior."""
+        validation, self._validation = self._validation, None
+        return None if validation is None else validation.score()
+
+    def state_dict(self) -> RunState | None:
+        if self.run.learner is None or self._origin is None:
+            return None
+        self.run.check()
+        return self.run.state_dict(self._origin)
+
+    def close(self, *, failed: bool = False) -> None:
+        self._patches.undo()
+        self._lasting.undo()
+        self._guard.close(failed=failed)
+        if self._validation is not None:
+            self._validation.close()
+        self.run.close()
+
+    def _receive(self, batch: Any) -> Any:
+        batch = self._convert(batch)
+        if self._trainer.training and batch is not None:
+            self.run.receive(batch)
+        return batch
+
+    def _drive_automatic(self, step: Callable[[], Any], adapt: Adapt) -> Any:
+        output = step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._has_backward = isinstance(loss, Tensor)
+        if not isinstance(loss, Tensor):
+            return output
+        total = adapt(loss)
+        if total is None:
+            head, tap = self.run.head, self.run.tap
+            if tap.plan is None and (tap.objection or tap.overrides.head is None):
+                raise tap.objection or no_head_error()
+            raise RuntimeError(
+                f"The head {head!r} did not run in this training_step, or does not lead straight to its loss. Name one"
+                " that does in `head=`."
+            )
+        return {**output, "loss": total} if isinstance(output, Mapping) else total
+
+    def _drive_manual(self, step: Callable[[], Any], adapt: Adapt) -> Any:
+        backward, first_step, is_added = self._model.manual_backward, self._trainer.global_step, False
+
+        @torch.compiler.disable
+        def adapted_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            nonlocal is_added
+            total = None if is_added else adapt(loss)
+            is_added = is_added or total is not None
+            backward(loss if total is None else total, *args, **kwargs)
+
+        self._has_backward = True
+        self._patches.set(self._model, "manual_backward", adapted_backward)
+        try:
+            output = step()
+        finally:
+            self._patches.undo()
+        if self.run.learner is None and self._trainer.global_step > first_step:
+            raise self.run.tap.objection or RuntimeError(
+                "The first step took an optimizer step, but no loss passed to `self.manual_backward` came from a head."
+                " Call `self.manual_backward(loss)`, not `loss.backward()`, or name the head in `head=`."
+            )
+        return output
+
+    def _load_target(self) -> DataLoader[Any]:
+        self._loaded_with = self._source_loads()
+        owner = self._trainer.datamodule or self._model
+        return as_loader(owner.target_dataloader(), self._batch_size) if self._target is None else self._target
+
+    def _source_loads(self) -> Any:
+        return self._trainer.fit_loop._last_train_dl_reload_epoch
+
+    def _spare_the_head_from_pruning(self) -> None:
+        head = self.run.learner and self.run.learner.folded_head
+        for callback in self._trainer.callbacks if head else ():
+            pruned = vars(callback).get("_parameters_to_prune", ())
+            if (head, "weight") in pruned:
+                vars(callback)["_parameters_to_prune"] = [pair for pair in pruned if pair != (head, "weight")]
+                rank_zero_warn(
+                    f"{type(callback).__name__} will not prune the weight of the head {self.run.head!r}: that would"
+                    " undo the projection which `components=` folds into it."
+                )

@@ -1,0 +1,53 @@
+"""The callback's arguments, checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from lightning_ctc._checks import check_choice
+from lightning_ctc.engine.optimizer import OptimizerFactory
+from lightning_ctc.functional._labels import as_prior
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.priors.running import ESTIMATORS
+from lightning_ctc.tap.normalization import POLICIES
+from lightning_ctc.tap.plan import Overrides
+from lightning_ctc.tasks import TASKS
+
+
+@dataclass
+class Options:
+    losses: Sequence[AdaptationLoss] | None
+    prior: Sequence[float] | str | PriorEstimator | Tensor | None
+    reweight: bool | str
+    batch_norm: str
+    task: str
+    overrides: Overrides
+    optimizer: OptimizerFactory | None
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("reweight", self.reweight, ("auto", True, False))
+        check_choice("batch_norm", self.batch_norm, ("auto", *POLICIES))
+        check_choice("task", self.task, ("auto", *TASKS))
+        if isinstance(self.prior, str):
+            check_choice("prior", self.prior, ("auto", *ESTIMATORS))
+        elif self.prior is not None and not isinstance(self.prior, PriorEstimator):
+            self.prior = as_prior(self.prior)
+        if self.reweight is True and self.prior is None:
+            raise ValueError("`reweight=True` needs a prior, but `prior` is None. Drop one of them.")
+        losses = self.losses
+        if losses is not None and not (
+            isinstance(losses, Sequence | nn.ModuleList) and all(isinstance(loss, AdaptationLoss) for loss in losses)
+        ):
+            raise TypeError(f"`losses` must be a list of loss instances, such as [CIC(), CDAN()], but got {losses!r}.")
+        head, features = self.overrides.head, self.overrides.features
+        if head is not None and not isinstance(head, str):
+            raise TypeError(f"`head` must be a layer's name, as in `named_modules()`, but got {type(head).__name__}.")
+        callables = {"forward": self.overrides.forward, "labels": self.overrides.labels, "optimizer": self.optimizer}
+        for name, value in callables.items():
+            if value is not None and not callable(value):
+                raise TypeError(f"`{name}` must be a callable, but got {value!r}.")
+        if isinstance(features, nn.Module) and any(True for _ in features.parameters()):
+            raise TypeError("`features` must be a layer's name or a pooling function, but got a layer. Pass its name.")

@@ -1,0 +1,99 @@
+"""What a run trains with. A checkpoint stores this, so it resumes alike when the defaults change."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ctc.engine.checkpoint import Named, RecipeState
+from lightning_ctc.losses.base import AdaptationLoss, chosen_estimator, options_of
+from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.mcc import MCC
+from lightning_ctc.losses.neighbors import NeighborAgreement
+from lightning_ctc.priors.base import PriorEstimator, estimator_options
+from lightning_ctc.priors.running import ESTIMATORS
+from lightning_ctc.tasks.base import Task
+
+#: Every loss that a default recipe has ever named. Old checkpoints rebuild from it, so entries are never removed.
+_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {loss.__name__: loss for loss in (CIC, MCC, NeighborAgreement)}
+
+
+def default_losses(task: Task) -> list[AdaptationLoss]:
+    if not task.has_logits:
+        return [CIC()]
+    return [MCC(temperature=2.3, memory=0.9), NeighborAgreement(), CIC(weight=5.0, delay=0.3)]
+
+
+@dataclass
+class Recipe:
+    losses: list[AdaptationLoss]
+    estimator: PriorEstimator | None
+    known_prior: Tensor | None
+    reweight: bool
+    is_default: bool
+
+    @classmethod
+    def resolve(
+        cls,
+        losses: Sequence[AdaptationLoss] | None,
+        prior: Any,
+        reweight: bool | str,
+        task: Task,
+        saved: RecipeState | None,
+    ) -> "Recipe":
+        """Fill in what the user left open: from the checkpoint when resuming, and from the defaults otherwise."""
+        is_default = losses is None
+        if losses is None:
+            losses = _rebuild(saved["losses"]) if saved and saved["is_default"] else default_losses(task)
+        if isinstance(prior, str) and prior == "auto":
+            if saved is None:
+                chosen = [estimator for estimator in map(chosen_estimator, losses) if estimator is not None]
+                prior = copy.deepcopy(chosen[0]) if chosen else "bbse" if task.has_logits else "mmd"
+            elif saved["estimator"] is not None and saved["estimator"]["name"] in ESTIMATORS:
+                prior = ESTIMATORS[saved["estimator"]["name"]](**saved["estimator"]["options"])
+            else:
+                prior = saved["known_prior"]
+        if reweight == "auto":
+            reweight = saved["reweight"] if saved and prior is not None else False
+        estimator = (
+            ESTIMATORS[prior]() if isinstance(prior, str) else prior if isinstance(prior, PriorEstimator) else None
+        )
+        known = prior if isinstance(prior, Tensor) else None
+        recipe = cls(list(losses), estimator, known, bool(reweight), is_default)
+        if saved is not None and _outline(recipe.describe()) != _outline(saved):
+            raise ValueError(
+                f"The checkpoint was trained with {_outline(saved)}, but this callback has"
+                f" {_outline(recipe.describe())}. Pass the same `losses` and `prior` to resume; to change them, load"
+                " only the weights, with your class's `load_from_checkpoint`, and fit without `ckpt_path`."
+            )
+        return recipe
+
+    def describe(self) -> RecipeState:
+        estimator: Named | None = None
+        if self.estimator is not None:
+            names = [name for name, kind in ESTIMATORS.items() if type(self.estimator) is kind]
+            estimator = {
+                "name": (*names, type(self.estimator).__name__)[0],
+                "options": estimator_options(self.estimator),
+            }
+        return {
+            "losses": [
+                {"name": type(loss).__name__, "options": copy.deepcopy(options_of(loss))} for loss in self.losses
+            ],
+            "is_default": self.is_default,
+            "estimator": estimator,
+            "known_prior": None if self.known_prior is None else self.known_prior.cpu(),
+            "reweight": self.reweight,
+        }
+
+
+def _rebuild(described: list[Named]) -> list[AdaptationLoss]:
+    return [_DEFAULT_LOSSES[loss["name"]](**loss["options"]) for loss in described]
+
+
+def _outline(described: RecipeState) -> str:
+    """The part of a recipe that decides which state it has."""
+    estimator = described["estimator"] and described["estimator"]["name"]
+    return f"losses [{', '.join(loss['name'] for loss in described['losses'])}] and prior estimator {estimator}"

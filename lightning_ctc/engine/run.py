@@ -1,0 +1,218 @@
+"""One run of adaptation: its training step, and everything that a checkpoint must hold of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_ctc._batches import find_labels
+from lightning_ctc._domains import detached, standardize
+from lightning_ctc._isolation import seeded
+from lightning_ctc.data.stream import TargetStream
+from lightning_ctc.distributed import copy_from_rank_zero, gather_domains
+from lightning_ctc.domain import Domain
+from lightning_ctc.engine.checkpoint import RunState
+from lightning_ctc.engine.learner import Learner
+from lightning_ctc.engine.loan import borrow, give_back
+from lightning_ctc.engine.optimizer import LossOptimizer
+from lightning_ctc.engine.options import Options
+from lightning_ctc.engine.recipe import Recipe
+from lightning_ctc.functional._labels import check_label_values, memberships
+from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
+from lightning_ctc.losses.faults import Faults
+from lightning_ctc.tap.head import check_layer
+from lightning_ctc.tap.recording import FUNCTION
+from lightning_ctc.tap.tap import Tap
+from lightning_ctc.tap.target_pass import Host
+from lightning_ctc.tasks import TASKS, infer_task
+from lightning_ctc.tasks.base import Task
+
+#: On an accelerator, faults are read once in this many steps, and before every checkpoint.
+CHECK_PERIOD = 50
+
+#: Adds our terms to a loss. It returns ``None`` for a loss that does not come from the head.
+Adapt = Callable[[Tensor], Tensor | None]
+
+
+class Step(NamedTuple):
+    """What there is to log of one batch. The domains are global and detached."""
+
+    terms: dict[str, Tensor]
+    prior: Tensor | None
+    source: Domain
+    target: Domain
+
+
+class Run:
+    """``task`` and ``learner`` exist from the first step on, or at once when ``saved`` is given.
+
+    Args:
+        skips_overflows: Whether a gradient scaler drops the steps that are not finite.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        model: nn.Module,
+        host: Host,
+        stream: TargetStream,
+        device: torch.device,
+        saved: RunState | None,
+        *,
+        skips_overflows: bool = False,
+    ) -> None:
+        self.options, self.model, self.stream, self._device = options, model, stream, device
+        self.task: Task | None = None
+        self.learner: Learner | None = None
+        self.optimizer: LossOptimizer | None = None
+        self._skips_overflows, self._faults, self._steps = skips_overflows, Faults(), 0
+        self._last: Step | None = None
+        self._healthy: Tensor | None = None
+
+        overrides = options.overrides
+        for argument, name in (("head", overrides.head), ("features", overrides.features)):
+            if isinstance(name, str):
+                check_layer(model, argument, name)
+        if saved is not None and saved["head"] != FUNCTION:
+            overrides = dataclasses.replace(overrides, head=overrides.head or saved["head"])
+        policy = saved["batch_norm"] if saved and options.batch_norm == "auto" else options.batch_norm
+        self.tap = Tap(
+            model, overrides, host, policy, trains_on_target=options.losses is None or len(options.losses) > 0
+        )
+        if saved is not None:
+            self._resume(saved)
+
+    def receive(self, source_batch: Any) -> None:
+        """Take the source's next batch as its loader gave it, and fetch the target's."""
+        self.tap.receive(source_batch, next(self.stream))
+
+    def training_step(
+        self, step: Callable[[Any], Any], batch: Any, progress: float, drive: Callable[[Callable[[], Any], Adapt], Any]
+    ) -> Any:
+        """The user's ``step(batch)`` with our terms in its loss. ``drive`` runs it, and knows where that loss goes."""
+
+        def adapt(task_loss: Tensor) -> Tensor | None:
+            domains = self.tap.domains(task_loss)
+            if domains is None:
+                return None
+            with no_autocast(self._device):
+                task = self.task or self._find_task(domains[0])
+                source, target, shard = gather_domains(*standardize(*map(task.rows, domains)))
+                learner = self.learner or self._start(source.features)
+                objective = learner.objective()
+                outcome = objective.evaluate(source, target, shard, progress, mixed=self.tap.mixes_rows(source))
+                if learner.recipe.reweight:
+                    self.tap.weigh_rows(domains[0], self._row_weights)
+            self._faults.add(outcome.checks, outcome.terms)
+            if is_free_to_read(source.features) or self._steps % CHECK_PERIOD == 0:
+                self.check()
+            terms = {"task_loss": task_loss.detach().float().mean()} | outcome.terms
+            self._last = Step(terms, objective.prior(), detached(source), detached(target))
+            self._healthy, self._steps = outcome.checks["features"], self._steps + 1
+            return task_loss if outcome.total is None else task_loss + outcome.total
+
+        reweights = self.options.reweight is True if self.learner is None else self.learner.recipe.reweight
+        with self.tap.following(step, batch, self._device, weighs_rows=reweights):
+            return drive(lambda: step(batch), adapt)
+
+    def end_step(self) -> Step | None:
+        """After backward and the optimizer. ``None`` if the step had no loss."""
+        last, healthy, self._last, self._healthy = self._last, self._healthy, None, None
+        self.tap.settle_statistics(healthy)
+        if last is not None and self.learner is not None:
+            self.learner.fold_projections()
+        return last
+
+    def check(self) -> None:
+        """Raise for a fault in any step since the last check. This waits for the accelerator."""
+        try:
+            self._faults.raise_any()
+        except FloatingPointError as error:
+            if not self._skips_overflows:
+                raise
+            rank_zero_warn(f"{error} The gradient scaler skipped that step.")
+
+    def close(self) -> None:
+        self.tap.stop_watching()
+        self.stream.close()
+        self.end_step()
+        give_back(self.options.losses or ())
+
+    def labels_in(self, batch: Any) -> Tensor | None:
+        """Of a validation batch, which no loss of ours sees."""
+        plan, given = self.tap.plan, self.options.overrides.labels
+        if given is not None:
+            return given(batch)
+        found = None if plan is None else plan.labels_in(batch)
+        return (
+            find_labels(batch) if found is None and (plan is None or not plan.withheld or plan.label_entry) else found
+        )
+
+    def state_dict(self, origin: tuple[int, float]) -> RunState:
+        assert self.learner is not None and self.task is not None
+        priors = self.learner.priors()
+        return {
+            "seed": self.stream.seed,
+            "origin": origin,
+            "target_position": self.stream.position,
+            "head": self.head,
+            "batch_norm": self.tap.policy,
+            "task": self.task.state(),
+            "num_features": self.learner.num_features,
+            "recipe": self.learner.recipe.describe(),
+            "objective": dict(self.learner.state_dict()),
+            "optimizer": None if self.optimizer is None else self.optimizer.state_dict(),
+            "priors": {"source": priors.source, "target": priors.target, "margin": priors.margin},
+        }
+
+    @property
+    def head(self) -> str:
+        return (self.tap.overrides.head or FUNCTION) if self.tap.plan is None else self.tap.plan.head
+
+    def _find_task(self, source: Domain) -> Task:
+        assert source.logits is not None and source.labels is not None
+        task = infer_task(self.options.task, source.logits.shape[1], source.labels)
+        check_label_values(task.encode(source.labels), task.num_classes)
+        self.task = task
+        return task
+
+    def _row_weights(self, labels: Tensor) -> Tensor:
+        assert self.learner is not None and self.task is not None
+        weights = self.learner.objective().class_weights()
+        classes = memberships(self.task.encode(labels), len(weights)).to(weights)
+        return (classes @ weights).where(classes.sum(1) > 0, 1.0)
+
+    def _start(self, features: Tensor) -> Learner:
+        learner = self._build(features.shape[1], features.detach(), None)
+        learner.start_projections()
+        copy_from_rank_zero([*learner.parameters(), *learner.buffers()])
+        return learner
+
+    def _resume(self, saved: RunState) -> None:
+        task = {name: value for name, value in saved["task"].items() if value is not None}
+        self.task = TASKS[task.pop("kind")](**task)
+        learner = self._build(saved["num_features"], saved["objective"]["running.estimate"].to(self._device), saved)
+        learner.load_state_dict(saved["objective"])
+        for loss in learner.recipe.losses:
+            if loss.ramp_steps is not None and not loss.calls:
+                # The first release did not count them in the callback.
+                loss.calls = learner.running.batches.clone()
+        if self.optimizer is not None and saved["optimizer"] is not None:
+            self.optimizer.load_state_dict(saved["optimizer"])
+
+    def _build(self, num_features: int, like: Tensor, saved: RunState | None) -> Learner:
+        options, task = self.options, self.task
+        assert task is not None
+        head: Any = None if self.head == FUNCTION else self.model.get_submodule(self.head)
+        is_plain = type(head) is nn.Linear and max(2, head.out_features) == task.num_classes
+        head = head if is_plain and options.overrides.features is None and task.has_logits else None
+        with seeded(self.stream.seed), no_autocast(like.device):
+            recipe = Recipe.resolve(options.losses, options.prior, options.reweight, task, saved and saved["recipe"])
+            borrow(options.losses or (), self.model)
+            self.learner = Learner(recipe, num_features, task.num_classes, head, like)
+        parameters = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
+        self.optimizer = LossOptimizer(parameters, options.optimizer) if parameters else None
+        return self.learner

@@ -1,0 +1,134 @@
+"""Losses and a prior, evaluated together on one global batch: for the callback, and for a loss used alone."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.distributed import Shard
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._labels import IGNORED, class_weights, labels_are_valid, memberships
+from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.losses.context import SOURCE_PRIOR_SHARE, Context, progress_and_ramp
+from lightning_ctc.losses.faults import all_finite
+from lightning_ctc.priors.running import RunningPrior
+
+
+class Part(NamedTuple):
+    """One loss, as an objective sees it.
+
+    Attributes:
+        evaluate: Gives the weighted loss, and its detached terms.
+        compared: The rows that the loss compares, which an estimator of its own should compare too.
+        running: That estimator's state, if it has one.
+        progress: How far the loss's own ramp has come, if it has one.
+    """
+
+    evaluate: Callable[[Domain, Domain, Context], tuple[Tensor, dict[str, Tensor]]]
+    compared: Callable[[Domain, Domain, Tensor], tuple[Domain, Domain]]
+    running: RunningPrior | None
+    progress: Tensor | None
+
+
+class Outcome(NamedTuple):
+    """``total`` is ``None`` without losses. ``checks`` are true where nothing is wrong, and have not been read."""
+
+    total: Tensor | None
+    terms: dict[str, Tensor]
+    checks: dict[str, Tensor]
+
+
+class Objective(NamedTuple):
+    """Holds no state of its own.
+
+    Attributes:
+        running: The source's class shares, and any estimate that the losses share. ``None`` if the classes are unknown.
+        known_prior: Takes the place of every estimate.
+        head: Maps the aligned features to logits.
+    """
+
+    parts: Sequence[Part]
+    running: RunningPrior | None
+    known_prior: Tensor | None
+    head: Callable[[Tensor], Tensor] | None
+
+    def evaluate(
+        self,
+        source: Domain,
+        target: Domain,
+        shard: Shard | None,
+        progress: float | Tensor | None,
+        *,
+        training: bool = True,
+        mixed: bool = False,
+    ) -> Outcome:
+        """Update the priors, then sum the losses. ``mixed`` says that soft labels stand for rows that were blended."""
+        classes, checks = self._classes(source), {"features": all_finite(source, target)}
+        source_prior = None
+        if classes is not None and self.running is not None:
+            assert source.labels is not None
+            checks["labels"] = labels_are_valid(source.labels, classes.shape[1])
+            if training:
+                self._observe(source, target, classes, shard, checks["features"] & checks["labels"], mixed)
+            counted = self.running.class_rows if training else self.running.class_rows + classes.sum(0)
+            source_prior = normalize(counted).to(classes)
+
+        total, terms, shared = None, [], progress_and_ramp(progress, source.features)
+        for part in self.parts:
+            done, ramp = shared if part.progress is None else progress_and_ramp(part.progress, source.features)
+            prior = self.prior(part.running) if source_prior is not None else self.known_prior
+            context = Context(
+                prior=None if prior is None else prior.to(source.features),
+                prior_is_known=self.known_prior is not None,
+                source_prior=source_prior,
+                classes=classes,
+                progress=done,
+                ramp=ramp,
+                head=self.head,
+                _shard=shard,
+            )
+            value, own_terms = part.evaluate(source, target, context)
+            total = value if total is None else total + value
+            terms.append(own_terms)
+        return Outcome(total, merge_terms(terms), checks)
+
+    def prior(self, own: RunningPrior | None = None) -> Tensor | None:
+        running = self.running if own is None else own
+        if self.known_prior is not None or running is None or running.estimator is None:
+            return self.known_prior
+        return running.estimate
+
+    def class_weights(self) -> Tensor:
+        """For the user's own loss: ``alpha / p_S``, and 1 for a class that has not been seen yet."""
+        prior = self.prior()
+        assert prior is not None and self.running is not None
+        source_prior = self.running.source_prior
+        prior = prior if self.known_prior is not None else prior.lerp(source_prior, SOURCE_PRIOR_SHARE)
+        return class_weights(prior, source_prior).where(self.running.class_rows > 0, 1.0)
+
+    def _classes(self, source: Domain) -> Tensor | None:
+        if source.labels is None:
+            return None
+        if self.running is not None:
+            return memberships(source.labels, len(self.running.class_rows)).to(source.features)
+        return (source.labels != IGNORED)[:, None].to(source.features) if source.labels.ndim == 1 else None
+
+    def _observe(
+        self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None, healthy: Tensor, mixed: bool
+    ) -> None:
+        assert self.running is not None
+        with torch.no_grad():
+            if not any(part.running is self.running for part in self.parts):
+                self.running.observe(source, target, classes, shard, healthy, mixed=mixed)
+            for part in self.parts:
+                if part.running is not None:
+                    part.running.observe(*part.compared(source, target, classes), classes, shard, healthy, mixed=mixed)
+
+
+def merge_terms(each: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """A name that is taken gets its loss's place in the list as a suffix."""
+    merged: dict[str, Tensor] = {}
+    for index, terms in enumerate(each):
+        merged |= {f"{name}_{index}" if name in merged else name: term for name, term in terms.items()}
+    return merged

@@ -1,0 +1,77 @@
+"""A bounded record of a run, from which its scores and plots are made."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._batches import tensors
+from lightning_ctc.domain import Domain
+from lightning_ctc.engine.checkpoint import HistoryState
+from lightning_ctc.functional._tensors import every_nth
+
+#: The curves keep at most this many points, by thinning evenly.
+MOST_POINTS = 256
+#: About this many of each domain's latest rows are kept.
+WINDOW_ROWS = 512
+#: The "before" picture uses the first batches, up to this many.
+EARLY_BATCHES = 4
+
+
+class History:
+    """Holds small copies on the device, so recording never waits for an accelerator.
+
+    A view would keep all of a ViT's tokens alive, and CUDA graphs would overwrite it.
+    """
+
+    def __init__(self, saved: HistoryState | None = None) -> None:
+        state: dict[str, Any] = dict(saved or {})
+        self.batches: int = state.get("batches", 0)
+        self.period: int = state.get("period", 1)
+        self.points: list[dict[str, Any]] = list(state.get("points", []))
+        self.early: list[tuple[Tensor, Tensor]] = list(state.get("early", []))
+        self.recent: deque[tuple[Tensor, Tensor, Tensor | None]] = deque(state.get("recent", []))
+
+    def add(self, step: int, terms: dict[str, Tensor], prior: Tensor | None, source: Domain, target: Domain) -> None:
+        if self.batches % self.period == 0:
+            self.points.append(
+                {
+                    "step": step,
+                    "terms": {name: term.clone() for name, term in terms.items()},
+                    "prior": prior if prior is None else prior.clone(),
+                }
+            )
+            if len(self.points) > MOST_POINTS:
+                self.points, self.period = self.points[::2], 2 * self.period
+        self.batches += 1
+        rows, target_rows = _sample(source.features), _sample(target.features)
+        if len(self.early) < EARLY_BATCHES and len(self.early) * len(rows) < WINDOW_ROWS // 2:
+            self.early.append((rows, target_rows))
+        self.recent.append((rows, target_rows, None if target.logits is None else _sample(target.logits)))
+        while (len(self.recent) - 1) * max(len(rows), len(target_rows)) >= WINDOW_ROWS:
+            self.recent.popleft()
+
+    def target_logits(self) -> Tensor | None:
+        """The latest target rows' logits, on the CPU."""
+        parts = [logits.cpu() for _, _, logits in self.recent if logits is not None and logits.isfinite().all()]
+        return torch.cat(parts) if parts else None
+
+    def state_dict(self) -> HistoryState:
+        """Without the batches that overflowed."""
+        return {
+            "batches": self.batches,
+            "period": self.period,
+            "points": [point for point in self.points if _is_finite(point)],
+            "early": [batch for batch in self.early if _is_finite(batch)],
+            "recent": [batch for batch in self.recent if _is_finite(batch)],
+        }
+
+
+def _sample(rows: Tensor) -> Tensor:
+    # A masked class's logit is minus infinity, which is no fault.
+    return every_nth(rows, WINDOW_ROWS).nan_to_num(torch.nan, torch.inf, -1e4)
+
+
+def _is_finite(held: Any) -> bool:
+    return bool(torch.cat([x.cpu().flatten().float() for x in tensors(held)]).isfinite().all())

@@ -1,0 +1,73 @@
+"""The report: one HTML file that loads nothing."""
+
+import io
+import warnings
+from base64 import b64encode
+from html import escape
+from typing import Any
+
+from lightning_ctc._checks import import_extra
+from lightning_ctc.reporting.plots import figures
+from lightning_ctc.reporting.summary import Summary
+
+_SECTIONS = {
+    "prior": (
+        "Class balance",
+        "Whiskers are nominal 95% intervals. They cannot see mistakes that the model is sure of.",
+    ),
+    "prior_over_time": (
+        "The estimate over time",
+        "It should settle. A share that is still moving is not to be trusted.",
+    ),
+    "embedding": (
+        "Features, before and after",
+        "The first and the last training batches, each on its own two principal components. The colours should mix.",
+    ),
+    "losses": ("Losses", "Terms before their weights. A discriminator's accuracy near 0.5 means aligned domains."),
+}
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin: 2rem 0 0 } img { width: 100% } .note { color: #566070; margin: .2rem 0 }
+.warning, .fine { padding: .6rem 1rem; border-left: 4px solid } .warning { background: #fff4e5; border-color: #ee7733 }
+.fine { background: #edf7ee; border-color: #228833 } table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1e7; overflow-wrap: anywhere }
+"""
+
+
+def render_report(summary: Summary) -> str:
+    parts = [f'<p class="warning">{escape(message)}</p>' for message in summary.warnings()]
+    parts = parts or ['<p class="fine">No warnings. Without target labels, that is not proof that accuracy rose.</p>']
+    for name, figure in figures(summary).items():
+        title, note = _SECTIONS[name]
+        parts.append(f'<h2>{title}</h2><p class="note">{note}</p><img alt="{title}" src="{_as_data_url(figure)}">')
+    if rows := summary.prior_rows():
+        cells = [[name, *("" if share is None else f"{share:.1%}" for share in shares)] for name, *shares in rows]
+        parts += ["<h2>Shares by class</h2>", _table(["Class", "Source", "Target", "At least", "At most"], cells)]
+    settings = [[loss["name"], _arguments(loss["options"])] for loss in summary.config["losses"]]
+    settings += [[name, value] for name, value in summary.config.items() if name != "losses"]
+    parts += ["<h2>Settings</h2>", _table(["Setting", "Value"], settings)]
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>Adaptation report</title><style>{_STYLE}</style></head>\n"
+        "<body><h1>Adaptation report</h1>\n" + "\n".join(parts) + "\n</body></html>\n"
+    )
+
+
+def _arguments(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = ["".join(f"<th>{name}</th>" for name in header)]
+    lines += ["".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows]
+    return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+def _as_data_url(figure: Any) -> str:
+    """SVG with its text left as text, so that the browser's fonts draw names in any script."""
+    buffer = io.BytesIO()
+    with import_extra("matplotlib", "plot").rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="svg")
+    return "data:image/svg+xml;base64," + b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,86 @@
+"""What a run shows about itself without target labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.priors.running import Priors, distrust
+from lightning_ctc.reporting.history import History
+
+#: Predictions have collapsed when they use less than this share of the classes that the source does, by perplexity.
+COLLAPSED_SHARE = 0.3
+#: With so few classes that the share above cannot be reached: when one class takes more than this.
+COLLAPSED_TOP_SHARE = 0.98
+WINNING_ACCURACY = 0.9
+
+
+@dataclass
+class Summary:
+    class_names: list[str]
+    priors: Priors | None
+    history: History
+    config: dict[str, Any]
+
+    def curves(self) -> dict[str, tuple[list[int], list[float]]]:
+        """Each term's steps and values."""
+        curves: dict[str, tuple[list[int], list[float]]] = {}
+        for point in self.history.points:
+            for name, value in point["terms"].items():
+                steps, values = curves.setdefault(name, ([], []))
+                steps.append(point["step"])
+                values.append(float(value))
+        return curves
+
+    def prior_rows(self) -> list[list[Any]]:
+        """For each class its name, source share, target share and that share's bounds; ``None`` where unknown."""
+        if self.priors is None:
+            return []
+        source, target, _ = self.priors
+        interval, unknown = self.priors.interval(), [None] * len(source)
+        bounds = [unknown, unknown] if interval is None else interval.T.tolist()
+        columns = [self.class_names, source.tolist(), unknown if target is None else target.tolist(), *bounds]
+        return [list(row) for row in zip(*columns, strict=True)]
+
+    def embeddings(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Source and target rows on their first two principal components, in the first and in the last batches."""
+        result = {}
+        for moment, batches in (("Before", self.history.early), ("After", self.history.recent)):
+            source, target = torch.cat([batch[0] for batch in batches]), torch.cat([batch[1] for batch in batches])
+            rows = torch.nn.functional.pad(torch.cat([source, target]).float().nan_to_num(0, 0, 0), (0, 1))
+            rows = rows - rows.mean(0)
+            points = rows @ torch.linalg.svd(rows, full_matrices=False).Vh[:2].T
+            result[moment] = points[: len(source)], points[len(source) :]
+        return result
+
+    def warnings(self) -> list[str]:
+        margin = None if self.priors is None else self.priors.margin
+        found = [None if margin is None else distrust(margin), self._collapse(), self._winning_discriminator()]
+        return [message for message in found if message]
+
+    def _collapse(self) -> str | None:
+        logits = self.history.target_logits()
+        if logits is None or self.priors is None:
+            return None
+        shares = logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
+        expected = (
+            self.priors.source if self.priors.margin is not None or self.priors.target is None else self.priors.target
+        )
+        used, usual = (float(torch.special.entr(p).sum().exp()) for p in (shares, expected))
+        if used < COLLAPSED_SHARE * min(usual, len(logits)) or shares.max() > COLLAPSED_TOP_SHARE > expected.max():
+            return (
+                f"The target's predictions collapsed onto few classes: in effect {used:.1f} of {len(shares)}. Unless"
+                " the target really holds so few, lower the losses' weights or check the target's preprocessing."
+            )
+        return None
+
+    def _winning_discriminator(self) -> str | None:
+        for name, (_, values) in self.curves().items():
+            late = values[-max(1, len(values) // 5) :]
+            if name.startswith(("dann_accuracy", "cdan_accuracy")) and sum(late) / len(late) > WINNING_ACCURACY:
+                return (
+                    f"The discriminator won: late in the run it told the domains apart {sum(late) / len(late):.0%} of"
+                    " the time, so they are not aligned. Raise the loss's weight, or unfreeze more of the backbone."
+                )
+        return None

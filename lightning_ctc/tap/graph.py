@@ -1,0 +1,76 @@
+"""What autograd's graph says of a step: which calls lead to a loss, and which rows to which."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.tap.recording import LayerCall
+
+_LAYER_NODES = ("Mm", "Mv", "Addmm", "Bmm", "Baddbmm", "Linear", "Convolution", "Cdist", "EuclideanDist")
+
+
+class Upstream:
+    """Whatever reaches a tensor with no further layer in between."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._edges: set[tuple[Any, int]] = set()
+        pending: list[tuple[Any, int]] = [(tensor.grad_fn, tensor.output_nr)]
+        while pending:
+            node, _ = edge = pending.pop()
+            if node is not None and edge not in self._edges:
+                self._edges.add(edge)
+                if not node.name().startswith(_LAYER_NODES):
+                    pending.extend(node.next_functions)
+
+    def __contains__(self, tensor: Any) -> bool:
+        return isinstance(tensor, Tensor) and (tensor.grad_fn, tensor.output_nr) in self._edges
+
+    @property
+    def is_opaque(self) -> bool:
+        """A compiled graph is one node, so nothing inside it can be ruled out."""
+        return any(node.name().startswith("CompiledFunction") for node, _ in self._edges)
+
+    def layers(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
+        found = [call for call in calls if call.output in self or call.passed_on in self]
+        if found or not self.is_opaque:
+            return found
+        return [call for call in calls if getattr(call.output, "requires_grad", False)]
+
+
+def rows_fed(prediction: Tensor, calls: Sequence[LayerCall]) -> Tensor | None:
+    """For each row of the layers' outputs, the row of ``prediction`` that it feeds, or -1.
+
+    ``None`` if some row feeds several. Only whether a gradient is zero is read, one bit of the row's number at a
+    time, so the answer is exact at any precision.
+    """
+    scores = prediction.reshape(len(prediction), -1)
+    # Uneven, or a log-softmax would cancel it.
+    direction = torch.linspace(1, 2, scores.shape[1], device=scores.device).square().to(scores.dtype)
+    numbers = torch.arange(len(scores), device=scores.device)[:, None]
+
+    def feeds(chosen: Tensor) -> Tensor:
+        outputs = [call.output for call in calls]
+        found = torch.autograd.grad(scores, outputs, chosen * direction, retain_graph=True, materialize_grads=True)
+        own = (own_rows(call, gradient) for call, gradient in zip(calls, found, strict=True))
+        return torch.cat([gradient.reshape(len(gradient), -1).ne(0).any(1) for gradient in own])
+
+    bits = range(max(1, (len(scores) - 1).bit_length()))
+    ones, zeros = (torch.stack([feeds((numbers >> bit) % 2 == value) for bit in bits], 1) for value in (1, 0))
+    if (ones & zeros).any():
+        return None
+    return (ones * 2 ** torch.arange(len(bits), device=ones.device)).sum(1).where((ones | zeros).any(1), -1)
+
+
+def own_rows(call: LayerCall, values: Tensor) -> Tensor:
+    """This domain's part of a tensor that the layer took or gave."""
+    if call.rows is None:
+        return values
+    rows, total = call.rows
+    if len(values) != total:
+        raise ValueError(
+            f"The layer {call.name!r} has {len(values)} rows for a joint batch of {total}, so the domains cannot be"
+            " told apart there. Pass batch_norm='target', which keeps their batches separate."
+        )
+    return values[rows]

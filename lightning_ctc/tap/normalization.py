@@ -1,0 +1,59 @@
+"""Which domain's batches reach BatchNorm's running statistics."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lightning_ctc.functional._tensors import is_free_to_read
+
+POLICIES = {
+    "joint": "both domains share one batch",
+    "target": "separate batches, with running statistics from the target",
+    "source": "separate batches, with running statistics from the source",
+}
+
+#: Groups of live tensors, each with their values at some moment.
+Saved = list[tuple[list[Tensor], list[Tensor]]]
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _NormBase)
+
+
+class RunningStatistics:
+    """Saves and restores the running statistics of the layers that are training; frozen layers are never touched."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = [module for module in model.modules() if is_norm(module)]
+
+    def buffers(self) -> list[Tensor]:
+        return [x for layer in self.layers for x in vars(layer)["_buffers"].values() if x is not None]
+
+    def save(self) -> Saved:
+        tracking = [vars(layer)["_buffers"] for layer in self.layers if layer.training and layer.track_running_stats]
+        saved = []
+        for names in (("running_mean", "running_var"), ("num_batches_tracked",)):
+            found = (x for buffers in tracking for name in names if (x := buffers[name]) is not None)
+            # Through `.data`, restoring does not count as changing a tensor that backward still holds.
+            if live := [x.data for x in found if not nn.parameter.is_lazy(x)]:
+                saved.append((live, list(torch._foreach_add(live, 0))))
+        return saved
+
+    @staticmethod
+    def restore(saved: Saved) -> None:
+        for live, copies in saved:
+            torch._foreach_copy_(live, copies)
+
+    @classmethod
+    def restore_unless_finite(cls, saved: Saved, healthy: Tensor) -> None:
+        """Undo a step that overflowed, without waiting for an accelerator."""
+        if not saved:
+            return
+        healthy = healthy & torch.cat(saved[0][0]).isfinite().all()
+        if is_free_to_read(healthy):
+            cls.restore([] if healthy else saved)
+            return
+        for live, copies in saved:
+            join = torch.cat if live[0].ndim else torch.stack
+            kept = join(live).where(healthy, join(copies))
+            cls.restore([(live, list(kept.split([len(x) for x in live]) if live[0].ndim else kept.unbind()))])

@@ -1,0 +1,111 @@
+"""Where a step's features, logits and labels are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_ctc._batches import Path, entries
+from lightning_ctc.tap.graph import Upstream
+from lightning_ctc.tap.recording import LayerCall, LossCall, Recording, Until
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The callback's arguments of these names."""
+
+    head: str | None = None
+    features: str | Callable[[Any], Tensor] | None = None
+    forward: Callable[[Any, Any], Any] | None = None
+    labels: Callable[[Any], Tensor] | None = None
+
+
+@dataclass
+class Plan:
+    """What the first step showed.
+
+    Attributes:
+        head: The layer's name.
+        reads_loss: Whether a loss function's call gives the labels.
+        logits_from_loss: Whether it gives the logits too. If not, they are the head's output.
+        is_aligned: Whether the head's rows are that call's rows, one for one.
+        label_entry: Where the batch holds the labels, if they are used as they lie there.
+        labels_from_gradient: For a cross-entropy written by hand, on rows that the step reorders or mixes.
+        hard_labels: Whether the loader gives classes, so that any probabilities are the step's own mixing.
+        other_losses: The number of the first step's loss calls, and which of them were not the task's.
+        head_calls: Which of the head's calls were the task's.
+        inputs: The loader's entries that reach the logits.
+        withheld: The loader's entries that hold labels, which the target's step never gets.
+    """
+
+    head: str
+    reads_loss: bool = False
+    logits_from_loss: bool = False
+    is_aligned: bool = True
+    label_entry: Path | None = None
+    labels_from_gradient: bool = False
+    hard_labels: bool = False
+    other_losses: tuple[int, frozenset[int]] = (0, frozenset())
+    head_calls: tuple[int, ...] = ()
+    inputs: frozenset[Path] = frozenset()
+    withheld: frozenset[Path] = frozenset()
+
+    def labels_in(self, batch: Any) -> Tensor | None:
+        return None if self.label_entry is None else dict(entries(batch)).get(self.label_entry)
+
+
+class Site(NamedTuple):
+    """The calls of one pass to read, by their numbers: they are the same in the source's pass and the target's.
+
+    Attributes:
+        head_calls: Among the head's calls.
+        loss: Among the loss calls, the one that gives the logits; ``None`` for the head's output.
+        losses: Every loss call that is the task's, earliest first. Only the source's pass has them all.
+    """
+
+    head: str
+    head_calls: tuple[int, ...]
+    loss: int | None
+    losses: tuple[LossCall, ...]
+
+    def layers(self, recording: Recording) -> list[LayerCall]:
+        calls = recording.of_layer(self.head)
+        return [calls[index] for index in self.head_calls]
+
+    def until(self) -> Until:
+        return Until(layer=(self.head, self.head_calls[-1] + 1)) if self.loss is None else Until(losses=self.loss + 1)
+
+    def is_reached_by(self, recording: Recording) -> bool:
+        has_loss = self.loss is None or len(recording.losses) > self.loss
+        return has_loss and len(recording.of_layer(self.head)) > self.head_calls[-1]
+
+
+def locate(plan: Plan, recording: Recording, loss: Tensor) -> Site | None:
+    """This step's calls, which may be others than the first step's. ``None`` if the head has no part in ``loss``."""
+    heads, upstream = recording.of_layer(plan.head), Upstream(loss)
+    count, others = plan.other_losses
+    found = [
+        (index, fed)
+        for index, call in enumerate(recording.losses if plan.reads_loss else ())
+        if (index not in others or count != len(recording.losses))
+        and call.output in upstream
+        and (fed := _numbers(plan, heads, Upstream(call.prediction)))
+    ]
+    if not found:
+        fed = _numbers(plan, heads, upstream)
+        return (
+            Site(plan.head, tuple(index for index in fed if index in plan.head_calls)[:1] or fed[:1], None, ())
+            if fed
+            else None
+        )
+    (first, fed), losses = found[0], tuple(recording.losses[index] for index, _ in found)
+    return Site(plan.head, fed, first, losses) if plan.logits_from_loss else Site(plan.head, fed[:1], None, losses)
+
+
+def _numbers(plan: Plan, heads: list[LayerCall], upstream: Upstream) -> tuple[int, ...]:
+    fed = upstream.layers(heads)
+    numbers = tuple(index for index, call in enumerate(heads) if any(call is other for other in fed))
+    if len(numbers) > 1 and upstream.is_opaque:
+        return tuple(index for index in numbers if index in plan.head_calls) or numbers
+    return numbers

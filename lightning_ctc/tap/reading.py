@@ -1,0 +1,137 @@
+"""Turns the calls of a pass into features, logits and labels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._batches import tensors
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._labels import IGNORED, as_class_logits, check_label_shape, memberships
+from lightning_ctc.functional._tensors import full_precision, normalize
+from lightning_ctc.tap.graph import own_rows, rows_fed
+from lightning_ctc.tap.plan import Site
+from lightning_ctc.tap.recording import LayerCall, LossCall, Recording
+
+Features = str | Callable[[Any], Tensor] | None
+
+
+def read_domain(recording: Recording, site: Site, features: Features, *, is_aligned: bool) -> Domain:
+    """One row of features for each row of logits."""
+    heads = site.layers(recording)
+    parts = [_features_of(head, recording, features) for head in heads]
+    if site.loss is None:
+        return Domain(plain(parts[0]), plain(as_logit_rows(own_rows(heads[0], heads[0].output), site.head)))
+    call = recording.losses[site.loss]
+    logits = as_logit_rows((call.criterion.as_logits or plain)(call.prediction), site.head)
+    rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if not is_aligned or len(rows) != len(logits):
+        rows = _in_order_of(call.prediction, heads, rows)
+    return Domain(plain(rows), plain(logits))
+
+
+def plain(values: Tensor) -> Tensor:
+    """A subclass, such as MONAI's, would follow into our state and the checkpoint."""
+    return values if type(values) is Tensor else values.as_subclass(Tensor)
+
+
+def as_logit_rows(logits: Any, head: str) -> Tensor:
+    if not is_flat(logits):
+        raise _not_flat_error(head, logits)
+    return logits if logits.ndim == 2 else logits.reshape(len(logits), -1)
+
+
+def is_flat(output: Any) -> bool:
+    """One vector a row, perhaps with trailing dimensions of size 1."""
+    return isinstance(output, Tensor) and output.ndim > 0 and all(size == 1 for size in output.shape[2:])
+
+
+def labels_of_calls(calls: tuple[LossCall, ...], loss: Tensor) -> Tensor:
+    """The first call's labels. Mixup makes a second call on the same logits, and each counts as in ``loss``."""
+    first = calls[0]
+    mixed = [
+        call
+        for call in calls
+        if call.prediction is first.prediction
+        and (call.criterion, call.given.dtype, call.given.shape)
+        == (first.criterion, first.given.dtype, first.given.shape)
+    ]
+    if all(call.given is first.given for call in mixed):
+        return plain(first.labels)
+    gradients = torch.autograd.grad(loss.sum(), [call.output for call in mixed], retain_graph=True)
+    # One share for each call, or for each of its rows under `reduction="none"`.
+    shares = [full_precision(x).reshape(len(x) if x.ndim else 1, -1).mean(1, keepdim=True) for x in gradients]
+    labels = [plain(call.labels) for call in mixed]
+    if first.criterion.takes_indices and labels[0].ndim == 1:
+        labels = [memberships(x, first.prediction.shape[1]) for x in labels]
+    total = sum(share * x.reshape(len(x), -1) for share, x in zip(shares, labels, strict=True)) / sum(shares)
+    assert isinstance(total, Tensor)
+    return normalize(total) if first.criterion.takes_indices else total
+
+
+def labels_by_gradient(head: LayerCall, loss: Tensor) -> Tensor:
+    """For a mean cross-entropy, ``softmax(logits) - n d loss / d logits`` is the labels that it acted on."""
+    (gradient,) = torch.autograd.grad(loss.sum(), head.output, retain_graph=True)
+    logits, gradient = (full_precision(as_logit_rows(own_rows(head, x), head.name)) for x in (head.output, gradient))
+    gradient = torch.cat([-gradient, gradient], 1) if gradient.shape[1] == 1 else gradient
+    return plain(as_class_logits(logits.detach()).softmax(1) - len(logits) * gradient)
+
+
+def top_classes(labels: Tensor, rows: int, classes: int) -> Tensor:
+    labels = check_label_shape(labels, rows, classes)
+    return labels if labels.ndim == 1 else labels.argmax(1).where(labels.any(1), IGNORED)
+
+
+def _features_of(head: LayerCall, recording: Recording, features: Features) -> Tensor:
+    if isinstance(features, str):
+        place = next(index for index, call in enumerate(recording.layers) if call is head)
+        earlier = [call for call in recording.layers[: place + 1] if call.name == features]
+        call = next(iter(earlier[::-1] or recording.of_layer(features)), None)
+        if call is None:
+            raise RuntimeError(f"The layer `features={features!r}` did not run before the head. Name one that does.")
+        rows = own_rows(call, _as_rows(call.output, None))
+    else:
+        rows = own_rows(head, _as_rows(head.input, features))
+    if not isinstance(head.output, Tensor):
+        raise _not_flat_error(head.name, head.output)
+    if len(rows) != len(own_rows(head, head.output)):
+        raise ValueError(
+            f"There are {len(rows)} rows of features but {len(own_rows(head, head.output))} of logits."
+            " `features` must give one row a sample, from a layer that leads to the head."
+        )
+    return rows
+
+
+def _as_rows(captured: Any, pool: Callable[[Any], Tensor] | None) -> Tensor:
+    """``(rows, features)``: by the user's callable, or the mean over tokens (3-D) or over positions (4-D and up)."""
+    if pool is not None:
+        rows = pool(captured)
+        if not isinstance(rows, Tensor) or rows.ndim != 2:
+            got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+            raise ValueError(f"`features` must return a (rows, features) tensor, but returned {got}.")
+        return rows
+    rows = (*tensors(captured), torch.empty(0))[0]
+    if rows.ndim < 2:
+        raise ValueError("The aligned layer gives no (rows, features) tensor. Name another layer in `features=`.")
+    if rows.ndim == 3:
+        return rows.flatten(1) if rows.shape[2] == 1 else rows.mean(1)
+    return rows if rows.ndim == 2 else rows.flatten(2).mean(2)
+
+
+def _in_order_of(prediction: Tensor, heads: list[LayerCall], features: Tensor) -> Tensor:
+    """For a step that drops, reorders or averages rows after the head: the mean features behind each logit row."""
+    fed = rows_fed(prediction, heads)
+    if fed is None:
+        raise _not_flat_error(heads[0].name, own_rows(heads[0], heads[0].output))
+    shares = normalize((fed == torch.arange(len(prediction), device=fed.device)[:, None]).float())
+    with torch.autocast(features.device.type, enabled=False):
+        return shares.to(full_precision(features)) @ full_precision(features)
+
+
+def _not_flat_error(head: str, output: Any) -> ValueError:
+    got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    return ValueError(
+        f"The head {head!r} leads to {got}, not to one row of logits a sample. Per-token, per-pixel and multi-label"
+        " outputs are not supported. If a later module pools them, name that module in `head=`."
+    )

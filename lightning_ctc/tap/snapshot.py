@@ -1,0 +1,123 @@
+"""What a model holds besides its weights, saved so that a pass can be undone."""
+
+import operator
+import random
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+#: Larger tensors, and parameters, are copied only when the step is seen to write to them.
+MOST_COPIED = 65_536
+#: Longer lists and dicts are saved, but their items are not searched.
+MOST_SEARCHED = 64
+
+_PLUMBING = frozenset(vars(nn.Module()))
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_DATA: tuple[type, ...] = (Tensor, np.ndarray, np.generic, list, tuple, dict, set, deque, *_SCALARS)
+
+
+class Snapshot:
+    """Every attribute of every module, with the containers, plain objects and generators among them.
+
+    Containers are later refilled in place, because a hook's closure may hold the same one.
+
+    Attributes:
+        slots: Each tensor that is no cached activation, with the container and the key under which it lies.
+    """
+
+    def __init__(self, model: nn.Module, skip: Callable[[nn.Module], bool] = lambda _: False) -> None:
+        self.slots: list[tuple[Any, Any, Tensor]] = []
+        self._skip, self._seen = skip, set[int]()
+        self._containers: list[tuple[Any, Any]] = []
+        self._resets: list[Callable[[], Any]] = []
+        self._visit(model)
+
+    def lend_copies(self, needs_copy: Callable[[Tensor], bool]) -> list[tuple[Tensor, Tensor]]:
+        """Put copies in the tensors' places: undoing a write with ``copy_`` would break a graph that holds one."""
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
+        for container, key, tensor in self.slots:
+            if id(tensor) not in copies and needs_copy(tensor):
+                copies[id(tensor)] = tensor, tensor.clone()
+            if id(tensor) in copies:
+                container[key] = copies[id(tensor)][1]
+        return list(copies.values())
+
+    def differs(self) -> bool:
+        return any(_differs(container, saved) for container, saved in self._containers)
+
+    def restore(self) -> None:
+        for container, saved in self._containers:
+            if _differs(container, saved):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        for reset in self._resets:
+            reset()
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._visit_module(value)
+        elif isinstance(value, dict):
+            self._save(value, list(value) if len(value) <= MOST_SEARCHED else ())
+        elif isinstance(value, list | deque):
+            self._save(value, range(len(value)) if len(value) <= MOST_SEARCHED else ())
+        elif isinstance(value, set):
+            self._save(value, ())
+        elif isinstance(value, tuple):
+            for item in value[:MOST_SEARCHED]:
+                if type(item) not in _SCALARS:
+                    self._visit(item)
+        elif isinstance(value, np.ndarray):
+            if value.size <= MOST_COPIED and value.flags.writeable:
+                self._resets.append(partial(np.copyto, value, value.copy()))
+        elif type(value) in (torch.Generator, np.random.RandomState):
+            self._resets.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.Generator):
+            self._resets.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif type(value) is random.Random:
+            self._resets.append(partial(value.setstate, value.getstate()))
+        elif not callable(value) and _is_plain_data(getattr(value, "__dict__", None)):
+            self._save(vars(value), list(vars(value)))
+
+    def _visit_module(self, module: nn.Module) -> None:
+        if self._skip(module):
+            return
+        attributes = vars(module)
+        self._save(attributes, attributes.keys() - _PLUMBING)
+        for name in ("_parameters", "_buffers"):
+            # A scripted module keeps these in C++.
+            if isinstance(attributes[name], dict) and attributes[name]:
+                self._save(attributes[name], list(attributes[name]))
+        for child in attributes["_modules"].values():
+            self._visit(child)
+
+    def _save(self, container: Any, keys: Any) -> None:
+        self._containers.append((container, dict(container) if isinstance(container, dict) else list(container)))
+        for key in keys:
+            item = container[key]
+            if isinstance(item, Tensor):
+                if item.grad_fn is None and not nn.parameter.is_lazy(item):
+                    self.slots.append((container, key, item))
+            elif type(item) not in _SCALARS:
+                self._visit(item)
+
+
+def is_cheap_state(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel() <= MOST_COPIED
+
+
+def _differs(container: Any, saved: Any) -> bool:
+    now, before = (container.values(), saved.values()) if isinstance(container, dict) else (container, saved)
+    return len(now) != len(before) or any(map(operator.is_not, now, before))
+
+
+def _is_plain_data(attributes: Any) -> bool:
+    """Such as a running average. A Trainer, a logger or a loader holds other things, and is left alone."""
+    return isinstance(attributes, dict) and all(isinstance(value, _DATA) for value in attributes.values())

@@ -1,0 +1,135 @@
+"""What the target's passes are given, and the checks that no placeholder passes for an input."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc._batches import Path, cloned, describe, entries, map_entries, spelled
+from lightning_ctc.data.layout import lay_out, with_other_values
+from lightning_ctc.domain import Domain
+from lightning_ctc.tap.explore import labels_reach_head_error
+from lightning_ctc.tap.plan import Plan, Site
+from lightning_ctc.tap.provenance import Provenance
+from lightning_ctc.tap.target_pass import PASS_FORWARD, TargetPasses
+
+#: Makes a batch on the device. It is called inside a pass, so that the transfer hooks leave no trace either.
+Maker = Callable[[], Any]
+
+
+class TargetBatches:
+    """Holds one step's two batches as their loaders gave them.
+
+    Attributes:
+        used: In the first step, the entries that have reached some module so far.
+    """
+
+    def __init__(self, passes: TargetPasses) -> None:
+        self._passes = passes
+        self._kept_labels: Tensor | None = None
+        self.source: Any = None
+        self._target: Any = None
+        self._made: dict[frozenset[Path], Any] = {}
+        self.used: set[Path] = set()
+
+    def begin_step(self, source: Any, target: Any, plan: Plan | None) -> None:
+        # Placeholders are made from these later, when a hook or the step may have changed the originals in place.
+        inputs = () if plan is None else plan.inputs
+        self.source = map_entries(source, lambda path, entry: entry if path in inputs else cloned(entry))
+        self._target, self._is_first, self._made = target, plan is None, {}
+
+    def end_step(self) -> None:
+        self.source, self._target, self._made, self.used = None, None, {}, set()
+
+    def as_it_came(self) -> Any:
+        return self._passes.transfer(self._target)
+
+    def for_step(self, plan: Plan) -> Maker:
+        return self._maker(plan.withheld, plan.inputs)
+
+    def for_joining(self, plan: Plan | None, provenance: Provenance | None) -> Maker:
+        if plan is not None:
+            return self.for_step(plan)
+        # The labels are not known yet, and the target's may be anything, so it supplies only what has been used.
+        assert provenance is not None
+        unused = {path for path, _ in entries(self.source)} - self.used - provenance.escaped
+        return self._maker(frozenset(unused), ())
+
+    def learn(self, plan: Plan, provenance: Provenance, site: Site) -> None:
+        """A step that drops rows by their labels gets placeholders that it is known to keep."""
+        if site.losses and plan.withheld & provenance.selecting and not site.losses[0].given.is_floating_point():
+            kept = site.losses[0].given.unique().cpu()
+            given = [x.cpu() for path, x in entries(self.source) if path in plan.withheld and isinstance(x, Tensor)]
+            is_as_loaded = len(given) == 1 and len(kept) and torch.isin(kept, given[0]).all()
+            self._kept_labels = kept if is_as_loaded else None
+
+    def check_unfollowed(self, plan: Plan, provenance: Provenance, run: Callable[[Maker], Domain]) -> None:
+        """Where a placeholder cannot be followed, as through ``tolist()``, change it and see if the logits change."""
+        batch, placeholders = self._laid_out(plan.withheld)
+        suspects = placeholders & (provenance.escaped | (provenance.selecting - plan.withheld))
+
+        def logits(changed: Collection[Path]) -> Tensor:
+            found = run(lambda: self._passes.transfer(cloned(with_other_values(batch, changed)))).logits
+            assert found is not None
+            return found.detach().float().nan_to_num(0, 0, 0)
+
+        def matter(changed: Collection[Path]) -> bool:
+            try:
+                found = logits(changed)
+            except (ValueError, RuntimeError):
+                return True
+            if found.shape != usual.shape:
+                return True
+            # A step may sort its rows by their labels.
+            is_labels = plan.withheld.issuperset(changed)
+            return bool((found.sort(0).values - usual.sort(0).values if is_labels else found - usual).norm() > noise)
+
+        if not suspects:
+            return
+        usual = logits(())
+        noise = 3 * (logits(()) - usual).norm() + 1e-5 * usual.norm()
+        if matter(suspects):
+            culprits = {path for path in suspects if matter({path})}
+            if culprits - plan.withheld:
+                raise _lacking_error(culprits - plan.withheld)
+            if culprits:
+                raise labels_reach_head_error(culprits, plan.head)
+
+    def refusal(self, error: BaseException | None, plan: Plan) -> ValueError:
+        lacking = self._laid_out(())[1] - plan.withheld
+        return ValueError(
+            f"The step refused the target batch, of shape {describe(self._target)}; the source's is"
+            f" {describe(self.source)}.{f' The target lacks {spelled(lacking)}.' if lacking else ''} Give the target"
+            f" the source's transforms and layout, or pass {PASS_FORWARD}. It said: {error}"
+        )
+
+    def _maker(self, withheld: frozenset[Path], inputs: Collection[Path]) -> Maker:
+        def make() -> Any:
+            if withheld not in self._made:
+                batch, placeholders = self._laid_out(withheld)
+                if lacking := placeholders.intersection(inputs):
+                    raise _lacking_error(lacking)
+                self._made[withheld] = self._passes.transfer(cloned(batch) if self._is_first else batch)
+            return self._made[withheld]
+
+        return make
+
+    def _laid_out(self, withheld: Collection[Path]) -> tuple[Any, set[Path]]:
+        source, kept = self.source, self._kept_labels
+        if kept is not None:
+
+            def only_kept(path: Path, entry: Any) -> Any:
+                is_labels = path in withheld and isinstance(entry, Tensor)
+                return entry.where(torch.isin(entry, kept.to(entry)), kept[0].to(entry)) if is_labels else entry
+
+            source = map_entries(source, only_kept)
+        return lay_out(source, self._target, withheld)
+
+
+def _lacking_error(paths: Collection[Path]) -> ValueError:
+    return ValueError(
+        f"The step computes its logits from {spelled(paths)}, which the target's batches lack. Give them that entry in"
+        " the same place as the source's; any values will do for labels that come before it. Or pass"
+        f" {PASS_FORWARD}."
+    )

@@ -1,0 +1,153 @@
+"""Runs the user's own step on a target batch, and leaves no trace of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ctc._batches import cloned
+from lightning_ctc._isolation import RandomState
+from lightning_ctc.functional._tensors import no_autocast
+from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
+from lightning_ctc.tap.normalization import RunningStatistics
+from lightning_ctc.tap.patches import Patches
+from lightning_ctc.tap.provenance import Provenance
+from lightning_ctc.tap.recording import Recording, Stop, Until
+from lightning_ctc.tap.snapshot import Snapshot, is_cheap_state
+
+PASS_FORWARD = "`forward=lambda pl_module, target_batch: ...`, which runs a target batch as far as the head"
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the training loop does for a pass.
+
+    Attributes:
+        transfer: Takes a loader's batch through the transfer hooks to the device.
+        silence: Puts the given stand-in in place of whatever else would leave a mark: logging, optimizers' steps.
+    """
+
+    transfer: Callable[[Any], Any]
+    silence: Callable[[Patches, Callable[..., Any]], None]
+
+
+class TargetPasses:
+    """Every pass of one step starts as the source's did, with the same random numbers, so it takes the same branch."""
+
+    def __init__(self, model: nn.Module, host: Host, hooks: Hooks, statistics: RunningStatistics) -> None:
+        self._model, self._host, self._hooks, self._statistics = model, host, hooks, statistics
+        self._weights: list[Tensor] = []
+        self._written: set[int] = set()
+        self.provenance: Provenance | None = None
+        #: How often a pass has tried to log or to optimize.
+        self.silenced_calls = 0
+
+    def begin_step(self, device: torch.device) -> None:
+        self._device, self._random = device, RandomState(device)
+        self._grad = torch.is_grad_enabled()
+        self._autocast = _autocast_state(device)
+        self._versions = [(x, x._version) for x in self._weights]
+
+    def transfer(self, batch: Any) -> Any:
+        """Call it inside :meth:`isolated`. The source's hooks run outside autocast too."""
+        with no_autocast(self._device):
+            return self._host.transfer(batch)
+
+    def run(
+        self, step: Callable[[Any], Any], batch: Callable[[], Any], until: Until, gate: Gate = unchanged
+    ) -> Recording:
+        """``step(batch())`` as far as ``until``."""
+        recording = Recording(until, products=self._hooks.recording.products)
+        with self.isolated(), self.recorded_by(recording, gate):
+            inputs = batch()
+            self._random.restore()
+            try:
+                with recording.running():
+                    step(cloned(inputs) if until.module is not None else inputs)
+            except Stop:
+                pass
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                # A model that computes its own loss may fail for want of labels, after the head has done its part.
+                if until.layer is None or len(recording.of_layer(until.layer[0])) < until.layer[1]:
+                    raise RefusedError from error
+        return recording
+
+    def random_state(self) -> RandomState:
+        return RandomState(self._device)
+
+    @contextmanager
+    def recorded_by(self, recording: Recording, gate: Gate = unchanged) -> Iterator[None]:
+        hooks = self._hooks
+        outer = hooks.recording, hooks.gate
+        hooks.recording, hooks.gate = recording, gate
+        try:
+            yield
+        finally:
+            hooks.recording, hooks.gate = outer
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Afterwards the model and the generators are as before. BatchNorm's statistics are left to the caller."""
+        with ExitStack() as stack:
+            if self.provenance is not None and self.provenance.pause():
+                stack.callback(self.provenance.resume)
+            snapshot, patches = Snapshot(self._model), Patches()
+            stack.callback(self.random_state().restore)
+            stack.callback(snapshot.restore)
+            stack.callback(patches.undo)
+            stack.enter_context(self._as_the_step_began())
+            snapshot.lend_copies(self._needs_copy(snapshot))
+            self._host.silence(patches, self._stand_in)
+            stack.enter_context(self._weights_kept())
+            self._random.restore()
+            yield
+
+    def _stand_in(self, *args: Any, **kwargs: Any) -> Any:
+        self.silenced_calls += 1
+
+    def _needs_copy(self, snapshot: Snapshot) -> Callable[[Tensor], bool]:
+        """What the source's pass wrote to, such as a teacher's averaged weights, the target's will write to as well."""
+        if self.provenance is not None:
+            self._weights = [x for _, _, x in snapshot.slots if not is_cheap_state(x) and not x.is_inference()]
+            self._written |= {id(x) for x in self._weights if self.provenance.was_written(x)}
+        written = self._written | {id(x) for x, version in self._versions if x._version != version}
+        statistics = set(map(id, self._statistics.buffers()))
+        return lambda x: id(x) in written or (id(x) not in statistics and is_cheap_state(x))
+
+    @contextmanager
+    def _weights_kept(self) -> Iterator[None]:
+        """A step may freeze weights for a while, or call ``backward`` for an input's gradient, before its loss."""
+        kept = [(x, x.requires_grad, x.grad) for x in self._weights]
+        for weight, _, gradient in kept:
+            if gradient is not None:
+                weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, trains, gradient in kept:
+                if weight.requires_grad != trains:
+                    weight.requires_grad_(trains)
+                if weight.grad is not gradient:
+                    weight.grad = gradient
+
+    @contextmanager
+    def _as_the_step_began(self) -> Iterator[None]:
+        """A pass may start in the middle of the source's, inside a ``no_grad`` or ``autocast`` block of the user's."""
+        with torch.set_grad_enabled(self._grad), ExitStack() as stack:
+            if _autocast_state(self._device) != self._autocast:
+                stack.enter_context(torch.autocast(self._device.type, *self._autocast))
+            yield
+
+
+class RefusedError(Exception):
+    """The user's step raised this error's cause on the target batch."""
+
+
+def _autocast_state(device: torch.device) -> tuple[torch.dtype, bool]:
+    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+    return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+
+from lightning_ctc import PriorCorrection
+from tests.helpers import Model, blobs, loader
+
+
+def test_correcting_a_trained_model_raises_its_accuracy_and_folds_into_the_bias():
+    (x, y), (target, truth) = blobs([400, 400, 400], spread=2.5), blobs([1700, 250, 50], seed=1, spread=2.5)
+    model = nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3))
+    model[1].weight.data, model[1].bias.data = 3 * torch.eye(3, 6) / 2.5**2, torch.zeros(3)
+    correction = PriorCorrection.from_model(model, loader(x, y, batch_size=500), loader(target, batch_size=500))
+    assert model.training and model[0].training
+    torch.testing.assert_close(correction.target_prior, torch.tensor([0.85, 0.125, 0.025]), atol=0.05, rtol=0)
+    before = model.eval()(target)
+    adjusted = correction.adjust_logits(before)
+    assert (adjusted.argmax(1) == truth).float().mean() > (before.argmax(1) == truth).float().mean() + 0.1
+    correction.fold_into(model[1])
+    torch.testing.assert_close(model(target), adjusted)
+
+
+def test_a_one_logit_head_moves_by_the_change_in_log_odds():
+    correction = PriorCorrection(torch.tensor([0.5, 0.5]), torch.tensor([0.2, 0.8]))
+    for logits in (torch.zeros(2), torch.zeros(3, 1)):
+        torch.testing.assert_close(correction.adjust_logits(logits).sigmoid(), torch.full_like(logits, 0.8))
+    with pytest.raises(ValueError, match="no bias"):
+        correction.fold_into(nn.Linear(2, 1, bias=False))
+
+
+def test_correction_warns_on_weak_evidence_and_names_missing_classes():
+    with pytest.warns(UserWarning, match="unreliable"):
+        PriorCorrection.from_logits(torch.randn(30, 3), torch.arange(30) % 3, torch.randn(30, 3))
+    with pytest.raises(ValueError, match=r"lack the classes \[2\]"):
+        PriorCorrection.from_model(Model(), loader(*blobs([9, 9])), loader(blobs([9])[0]))

@@ -1,0 +1,147 @@
+import base64
+import csv
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_ctc import CDAN, CIC, DANN, AdaptationLoss, DomainAdaptation, LossMonitor
+from tests.helpers import ROOT, Adam, HandWritten, Model, assert_same_weights, blobs, fit, loader, target_loader
+
+PLOTS = {f"adapt/plots/{name}" for name in ("prior", "prior_over_time", "embedding", "losses")}
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_the_report_is_self_contained_and_names_stay_text():
+    names, adapt = ["<script>alert(1)</script>", "$a^$ & b", "_猫"], DomainAdaptation(target_loader())
+    fit(Model(), adapt)
+    adapt.write_report("new/report.html", class_names=names)
+    page = Page("new/report.html")
+    assert set(names) <= set(page.text)
+    assert f"{adapt.target_prior[0]:.1%}" in page.text
+    assert not {"script", "link"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+    pictures = [ElementTree.fromstring(base64.b64decode(source.split("base64,")[1])) for source in sources]
+    assert len(pictures) == 4
+    assert all(
+        names[1] in "".join(picture.itertext()) and names[2] in "".join(picture.itertext()) for picture in pictures[:2]
+    )
+    with pytest.raises(ValueError, match="all 3 classes"):
+        adapt.write_report("report.html", class_names=["one"])
+
+
+class Collapse(AdaptationLoss):
+    def compute(self, source, target, context):
+        return {"collapse": -5 * target.logits.log_softmax(1)[:, 0].mean()}
+
+
+@pytest.mark.parametrize(
+    ("losses", "shift", "steps", "expected"),
+    [
+        (lambda: None, 0.3, 120, set()),
+        (list, 0.3, 1, {"unreliable"}),
+        (lambda: [Collapse()], 3, 120, {"collapsed"}),
+        (lambda: [DANN(weight=1e-4)], 1.2, 120, {"discriminator won"}),
+    ],
+)
+def test_each_warning_appears_when_it_should(losses, shift, steps, expected):
+    adapt = DomainAdaptation(loader(blobs([40, 30, 20], shift=shift, seed=1)[0], batch_size=45), losses=losses())
+    fit(Adam(), adapt, source=loader(*blobs([30] * 3), batch_size=45), max_steps=steps)
+    adapt.write_report("report.html")
+    found = set(re.findall("unreliable|collapsed|discriminator won", " ".join(Page("report.html").text)))
+    assert expected <= found and bool(found) == bool(expected)
+
+
+def test_the_history_stays_bounded():
+    adapt = DomainAdaptation(target_loader(), losses=[])
+    fit(Model(), adapt, max_steps=600)
+    history = adapt.state_dict()["history"]
+    assert [point["step"] for point in history["points"]] == list(range(1, 601, 4))
+    assert 512 <= sum(len(rows) for rows, _, _ in history["recent"]) < 512 + 12
+
+
+def test_scalars_reach_any_logger_and_figures_reach_tensorboard():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    table, board = CSVLogger("table"), TensorBoardLogger("board")
+    fit(Model(), DomainAdaptation(target_loader(), losses=[CDAN()]), logger=[table, board], log_every_n_steps=2)
+    rows = list(csv.DictReader(Path(table.log_dir, "metrics.csv").read_text().splitlines()))
+    assert [row["step"] for row in rows if row["adapt/cdan_accuracy"] and row["adapt/prior/2"]] == ["1", "3"]
+    assert set(EventAccumulator(board.log_dir).Reload().Tags()["images"]) == PLOTS
+
+
+def test_a_loss_alone_gets_the_same_from_one_callback():
+    model, reference, monitor = HandWritten(CIC(), prior=None), HandWritten(CIC(), prior=None), LossMonitor()
+    trainer = fit(model, monitor)
+    fit(reference)
+    assert_same_weights(model, reference, atol=0)
+    assert trainer.callback_metrics["adapt/cic"] == model.align.terms["cic"]
+    monitor.write_report("report.html")
+    assert sum(tag == "img" for tag, _ in Page("report.html").tags) == 4
+    with pytest.raises(ValueError, match="found no adaptation loss"):
+        fit(Model(), LossMonitor())
+
+
+def wandb_records(run):
+    """A run's file is a LevelDB log: 32 KiB blocks of fragments, each after a checksum, a length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, records, pending = next(run.glob("*.wandb")).read_bytes(), 7, [], b""
+    while position + 7 <= len(data):
+        if -position % 32768 < 7:
+            position += -position % 32768
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending, position = pending + data[position + 7 : position + 7 + length], position + 7 + length
+        if kind in (1, 4):
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_wandb_gets_one_run_with_config_scalars_table_and_plots(devices):
+    Path("train.py").write_text(f"""
+import torch, wandb
+from lightning.pytorch.loggers import WandbLogger
+from lightning_ctc import CDAN, DomainAdaptation
+from tests.helpers import Model, fit, target_loader
+adapt = DomainAdaptation(target_loader(24, 6), losses=[CDAN(distribution="bernoulli")])
+trainer = fit(Model(), adapt, logger=WandbLogger(offline=True), log_every_n_steps=1, devices={devices})
+if trainer.is_global_zero:
+    torch.save(adapt.target_prior, "prior.pt")
+    wandb.finish()
+""")
+    folders = {f"WANDB_{name}_DIR": str(Path.cwd()) for name in ("DATA", "CACHE", "CONFIG")}
+    subprocess.run(
+        [sys.executable, "train.py"], env=os.environ | folders | {"PYTHONPATH": str(ROOT)}, check=True, timeout=300
+    )
+    (run,) = Path("wandb").glob("offline-run-*")
+    records = wandb_records(run)
+    keys = [item.key or item.nested_key[0] for record in records for item in record.history.item]
+    assert PLOTS | {"adapt/prior_table"} <= set(keys)
+    assert keys.count("adapt/cdan_accuracy") == keys.count("adapt/prior/0") == 4
+    assert any("bernoulli" in item.value_json for record in records for item in record.config.update)
+    assert len(list(run.glob("files/media/images/**/*.png"))) == 4
+    (table,) = run.glob("files/media/table/**/*.json")
+    assert [row[2] for row in json.loads(table.read_text())["data"]] == pytest.approx(torch.load("prior.pt").tolist())
