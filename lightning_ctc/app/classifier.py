@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -11,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-RUN_FORMAT = 1
+from lightning_ctc.app.run_folder import RUN_FORMAT
+from lightning_ctc.app.scale import PixelRange
+
 SMALLEST_IMAGE, LARGEST_IMAGE = 16, 2048
 
 
@@ -29,13 +30,13 @@ class ImageClassifier(lightning.LightningModule):
         lr: float,
         backbone_lr_factor: float,
         weight_decay: float,
+        pixel_range: PixelRange | None = None,
         run_format: int = RUN_FORMAT,
         pretrained: bool = False,
-        weights: Path | None = None,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore=["pretrained", "weights"], logger=False)
-        self.backbone = _create_backbone(backbone, preprocessing["input_size"][-1], pretrained, weights)
+        self.save_hyperparameters(ignore=["pretrained"], logger=False)
+        self.backbone = create_backbone(backbone, preprocessing["input_size"][-1], pretrained)
         width = _feature_width(self.backbone, backbone, preprocessing["input_size"])
         layers = [nn.Linear(width, bottleneck), nn.BatchNorm1d(bottleneck), nn.ReLU()] if bottleneck else []
         self.bottleneck = nn.Sequential(*layers)
@@ -80,10 +81,23 @@ def preprocessing_for(backbone: str, image_size: int | None) -> dict[str, Any]:
     return config | {"input_size": (3, size, size)}
 
 
-def transform_for(preprocessing: dict[str, Any], *, training: bool, flip: bool = False) -> Callable[[Any], Tensor]:
+def transform_for(preprocessing: dict[str, Any], training: bool, flip: bool = False) -> Callable[[Any], Tensor]:
     return timm.data.create_transform(
         **preprocessing, is_training=training, scale=(0.6, 1.0), hflip=0.5 if flip else 0.0, color_jitter=0.0
     )
+
+
+def create_backbone(name: str, size: int, pretrained: bool, weights: dict[str, Any] | None = None) -> nn.Module:
+    """``weights`` tells timm where to find them, in place of the published ones."""
+    options: dict[str, Any] = {"img_size": size} if _published_config(name).get("fixed_input_size") else {}
+    try:
+        return timm.create_model(name, pretrained, pretrained_cfg_overlay=weights, num_classes=0, **options)
+    except Exception as error:
+        start = weights["file"] if weights else "its published weights" if pretrained else "random weights"
+        raise ValueError(
+            f"{name} could not be built with {start} at {size} px: {str(error)[:400]}"
+            " Pass --weights a file of this backbone's weights, --pretrained false, or another --image_size."
+        ) from error
 
 
 def _published_config(backbone: str) -> dict[str, Any]:
@@ -95,21 +109,6 @@ def _published_config(backbone: str) -> dict[str, Any]:
     except RuntimeError as error:
         raise ValueError(f"--backbone {backbone!r}: {error} {mend}") from error
     return {"input_size": (3, 224, 224)} if config is None else config.to_dict()
-
-
-def _create_backbone(name: str, size: int, pretrained: bool, weights: Path | None) -> nn.Module:
-    if weights is not None and not weights.is_file():
-        raise ValueError(f"--weights {weights} is not a file.")
-    options: dict[str, Any] = {"img_size": size} if _published_config(name).get("fixed_input_size") else {}
-    if weights is not None:
-        options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": weights.suffix == ".npz"}
-    try:
-        return timm.create_model(name, pretrained=pretrained or weights is not None, num_classes=0, **options)
-    except Exception as error:
-        raise ValueError(
-            f"{name} could not be built with {weights or 'its published weights'} at {size} px: {str(error)[:400]}"
-            " Pass --weights a file of this backbone's weights, --pretrained false, or another --image_size."
-        ) from error
 
 
 def _feature_width(backbone: nn.Module, name: str, input_size: tuple[int, ...]) -> int:

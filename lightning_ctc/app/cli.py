@@ -1,30 +1,61 @@
 """``lightning-ctc``: picks the command, and turns bad input into one line."""
 
 import argparse
+import io
+import locale
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_ctc import __version__
 from lightning_ctc._checks import import_extra
+from lightning_ctc.app.finder import LOCALE_ADVICE
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if arguments[:1] == ["fit"]:
-            import_extra("lightning_ctc.app.fit", "images").fit(arguments[1:])
-            return
-        options = vars(_parser().parse_args(arguments))
-        command = options.pop("command")
-        if command == "demo":
-            import_extra("lightning_ctc.app.demo", "demo").run_demo(**options)
-        else:
-            getattr(import_extra("lightning_ctc.app.inference", "images"), command)(**options)
-    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
+        with _plain_output():
+            _run(arguments)
+    except UnicodeError as error:
+        raise SystemExit(
+            f"lightning-ctc: error: A name or a config file does not fit this locale's encoding,"
+            f" {locale.getpreferredencoding(False)} ({error}). {LOCALE_ADVICE} Save config files as UTF-8."
+        ) from error
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError, MisconfigurationException) as error:
         # A loader's worker puts its whole traceback before the message.
         message = str(error).strip().rpartition("\nValueError: ")[2]
         raise SystemExit(f"lightning-ctc: error: {message}") from error
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["fit"]:
+        import_extra("lightning_ctc.app.fit", "images").fit(arguments[1:])
+        return
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    if command == "demo":
+        import_extra("lightning_ctc.app.demo", "demo").run_demo(**options)
+    else:
+        getattr(import_extra("lightning_ctc.app.inference", "images"), command)(**options)
+
+
+@contextmanager
+def _plain_output() -> Iterator[None]:
+    """Lines reach a file in their order, a warning is one of them, and any class name can be printed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"lightning-ctc: warning: {message}\n"  # type: ignore[assignment]
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,8 +77,17 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("run", type=Path, help="the --output folder of `fit`")
         command.add_argument("images", type=Path, help="a folder, or a list file")
         command.add_argument("--root", type=Path, help="what a list file's paths are relative to (default: its folder)")
+        command.add_argument("--path_column", help="a table's column of paths, where its header leaves that open")
+        command.add_argument(
+            "--pixel_range",
+            type=float,
+            nargs=2,
+            metavar=("BLACK", "WHITE"),
+            help="for pictures of over 8 bits (default: the run's own)",
+        )
         command.add_argument("--batch_size", type=_positive, default=64)
         command.add_argument("--num_workers", type=int, default=0)
+    evaluate.add_argument("--label_column", help="a table's column of labels, where its header leaves that open")
     predict.add_argument("--output", type=Path, required=True, help="the CSV file: path, label, confidence")
     return parser
 

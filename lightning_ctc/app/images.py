@@ -1,71 +1,124 @@
 """Reads any common image as RGB."""
 
+import os
+import struct
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_ctc.app.depth import deep_values, is_deep
+from lightning_ctc.app.scale import PixelRange, to_eight_bits
+
 MOST_PIXELS = 64_000_000
 MOST_ASPECT_RATIO = 100
+# Pillow refuses a PNG whose colour profile or metadata is over 1 MB, which printers' and editors' are.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Images(Dataset[tuple[Tensor] | tuple[Tensor, int]]):
-    """Yields ``(image, label)``, or ``(image,)`` without labels. Every file's header is checked at once."""
+    """Yields ``(image, label)``, or ``(image,)`` without labels. Every file's header is checked at once.
+
+    ``deep`` are the files with more than 8 bits a channel, which are read on the scale of ``pixel_range``.
+    """
 
     def __init__(
         self, paths: Sequence[Path], transform: Callable[[Image.Image], Tensor], labels: Sequence[int] | None = None
     ) -> None:
-        for path in paths:
-            with _opened(path):
-                pass
         self.paths, self.transform, self.labels = paths, transform, labels
         self.classes: list[str] = []
+        self.pixel_range: PixelRange | None = None
+        self.deep: list[Path] = []
+        self.floating: list[Path] = []
+        for path in paths:
+            with _opened(path) as image:
+                if is_deep(image):
+                    self.deep.append(path)
+                if image.mode == "F":
+                    self.floating.append(path)
+                if _may_be_cut_short(path, image):
+                    image.load()
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor] | tuple[Tensor, int]:
-        image = self.transform(read_image(self.paths[index]))
+        image = self.transform(read_image(self.paths[index], self.pixel_range))
         return (image,) if self.labels is None else (image, self.labels[index])
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, pixel_range: PixelRange | None = None) -> Image.Image:
     """Upright, with 8 bits a channel, and with any transparency laid over white."""
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):
-            # Pillow's own conversion clips 16-bit values at 255, which would leave a white picture.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image: Image.Image = stored
+        if is_deep(stored):
+            values, opacity = deep_values(stored, path)
+            image = Image.fromarray(to_eight_bits(values, pixel_range))
+            if opacity is not None:
+                image.putalpha(opacity)
+        stored.load()
+        if (turn := _turn(stored)) is not None:
+            image = image.transpose(turn)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
 
 
+def read_values(path: Path) -> np.ndarray:
+    """A deep picture's own numbers."""
+    with _opened(path) as image:
+        return deep_values(image, path)[0]
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """As in a viewer, EXIF that cannot be read leaves the picture as it is stored."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return None
+
+
+def _may_be_cut_short(path: Path, image: Image.Image) -> bool:
+    """Decoding every file first would take too long, but a broken download shows in its last bytes."""
+    if (ending := _ENDINGS.get(str(image.format))) is None:
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(ending), os.SEEK_END)
+        return file.read() != ending
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = f"{path} has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down."
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    """Whatever goes wrong in the block is told with the file's name."""
+    problem = f"has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down."
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path)
-        with image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(too_large)
-            if max(image.size) > MOST_ASPECT_RATIO * min(image.size):
-                raise ValueError(
-                    f"{path} is over {MOST_ASPECT_RATIO} times as long as wide, which is the limit. Crop it."
-                )
-            if image.mode == "F":
-                raise ValueError(
-                    f"{path} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits."
-                )
-            yield image
-    except Image.DecompressionBombError as error:
-        raise ValueError(too_large) from error
-    except (OSError, SyntaxError) as error:
+            warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # About EXIF, with no file's name.
+            with Image.open(path) as image:
+                if max(image.size) > MOST_ASPECT_RATIO * min(image.size):
+                    problem = f"is over {MOST_ASPECT_RATIO} times as long as wide, which is the limit. Crop it."
+                elif image.width * image.height <= MOST_PIXELS:
+                    yield image
+                    return
+    except Image.DecompressionBombError:
+        pass
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
         raise ValueError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
+    raise ValueError(f"{path} {problem}")

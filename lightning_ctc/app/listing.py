@@ -1,15 +1,16 @@
-"""Which images a folder or a list file holds, and their class names."""
+"""Which images a folder or a list file holds, and their labels."""
 
 import os
 import unicodedata
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_ctc.priors.running import MOST_CLASSES
+from lightning_ctc.app.finder import EXTENSIONS, Finder
+from lightning_ctc.app.table import Columns, is_table, read_table
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 
 
@@ -18,8 +19,8 @@ class Sample(NamedTuple):
     label: str | None
 
 
-def list_images(location: Path, root: Path | None, *, labelled: bool) -> list[Sample]:
-    """From a folder, whose subfolders are the classes if ``labelled``, or from a file of ``path label`` lines."""
+def list_images(location: Path, root: Path | None, *, labelled: bool, columns: Columns | None = None) -> list[Sample]:
+    """From a folder, whose subfolders are the classes if ``labelled``, from a table, or from ``path label`` lines."""
     if location.is_dir():
         samples = _from_folder(location, labelled)
     elif not location.exists():
@@ -27,35 +28,10 @@ def list_images(location: Path, root: Path | None, *, labelled: bool) -> list[Sa
     elif location.suffix.lower() in EXTENSIONS and not labelled:
         samples = [Sample(location, None)]
     else:
-        samples = _from_list(location, root or location.parent, labelled)
+        samples = _from_list(location, root, labelled, columns or Columns())
     if not samples:
         raise ValueError(f"{location} holds no images. These kinds are read: {' '.join(EXTENSIONS)}")
     return samples
-
-
-def class_names(samples: list[Sample], location: Path) -> list[str]:
-    names = sorted({str(sample.label) for sample in samples})
-    if len(names) < 2:
-        raise ValueError(
-            f"{location} has one class, {names[0]!r}, and at least two are needed. Give the folder whose"
-            " subfolders are the classes."
-        )
-    if len(names) > MOST_CLASSES:
-        raise ValueError(
-            f"{location} has {len(names):,} classes, and the limit is {MOST_CLASSES:,}. Merge or drop some."
-        )
-    return names
-
-
-def class_indices(samples: list[Sample], classes: list[str], location: Path) -> list[int]:
-    """Match by name: the same class may stand at another position in another folder."""
-    indices = {name: index for index, name in enumerate(classes)}
-    if unknown := sorted({str(sample.label) for sample in samples} - indices.keys()):
-        raise ValueError(
-            f"{location} has classes that the source lacks: {unknown[:10]}. Classes are matched by name, so rename or"
-            f" remove them. The source's are {classes[:50]}."
-        )
-    return [indices[str(sample.label)] for sample in samples]
 
 
 def _from_folder(folder: Path, labelled: bool) -> list[Sample]:
@@ -80,33 +56,45 @@ def _from_folder(folder: Path, labelled: bool) -> list[Sample]:
     return samples
 
 
-def _from_list(file: Path, root: Path, labelled: bool) -> list[Sample]:
+def _from_list(file: Path, root: Path | None, labelled: bool, columns: Columns) -> list[Sample]:
     try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
+        text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text. Save the list file as UTF-8.") from error
-    samples = []
-    for number, line in enumerate(map(str.strip, lines), 1):
+        raise ValueError(f"{file} is not UTF-8 text. Save the list as UTF-8; in Excel, as `CSV UTF-8`.") from error
+    finder, first_line = Finder(file, root), text.strip().partition("\n")[0].strip()
+    if is_table(file, first_line) and _split_line(first_line, finder)[0] is None:
+        rows = read_table(file, text, finder, columns, labelled)
+    else:
+        rows = list(_read_lines(file, text, finder, labelled))
+    return [Sample(path, _class_name(label) if labelled and label else None) for path, label in rows]
+
+
+def _read_lines(file: Path, text: str, finder: Finder, labelled: bool) -> Iterator[tuple[Path, str | None]]:
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line:
             continue
-        path, label = _find(root, line), None
-        if path is None and len(parts := line.rsplit("\t" if "\t" in line else None, 1)) == 2:
-            path, label = _find(root, parts[0].strip()), _class_name(parts[1].strip())
+        path, label = _split_line(line, finder)
         if path is None:
+            advice = finder.explain(_path_and_label(line)[0], shown=line)
             raise ValueError(
-                f"{file}, line {number}: {line[:200]!r} names no file in {root}. A line is `path label`, and --root"
-                " says what the paths are relative to."
+                f"{file}, line {number}: {advice} A line is `path label`; a CSV file starts with a header."
             )
         if labelled and label is None:
             raise ValueError(f"{file}, line {number}: {line!r} has no label. A line is `path label`.")
-        samples.append(Sample(path, label if labelled else None))
-    return samples
+        yield path, label
 
 
-def _find(root: Path, text: str) -> Path | None:
-    """Windows quotes a copied path, and writes it with backslashes."""
-    spellings = (text, text.strip('"').replace("\\", "/"))
-    return next((root / spelling for spelling in spellings if os.path.isfile(root / spelling)), None)
+def _split_line(line: str, finder: Finder) -> tuple[Path | None, str | None]:
+    """A path may hold spaces, so the whole line is tried first."""
+    if (path := finder.find(line)) is not None:
+        return path, None
+    name, label = _path_and_label(line)
+    return finder.find(name), label
+
+
+def _path_and_label(line: str) -> tuple[str, str | None]:
+    name, *label = line.rsplit("\t" if "\t" in line else None, 1)
+    return name.strip(), label[0].strip() if label else None
 
 
 def _class_name(text: str) -> str:

@@ -1,0 +1,98 @@
+"""The options of ``lightning-ctc fit``, from flags, config files and the run that is resumed."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import lightning
+import yaml
+from jsonargparse import ArgumentParser
+from jsonargparse.typing import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lightning_ctc import DomainAdaptation
+from lightning_ctc.app.run_folder import CONFIG
+
+DEFAULT_STEPS = 1000
+_PATHS = ("source", "target", "output", "validation", "root", "weights")
+_LISTS = ("adaptation.losses", "trainer.callbacks", "trainer.logger", "trainer.plugins")
+
+
+def read_options(parser: ArgumentParser, arguments: list[str]) -> tuple[Any, Any]:
+    """This job's options, and those stored with the run that it resumes, or ``None``."""
+    config, stored = parser.parse_args(arguments), None
+    if config.output is None:
+        parser.error("--output is required: the folder for this run.")
+    run = Path(config.output).expanduser()
+    if config.resume and (run / CONFIG).is_file():
+        saved = ["--config", str(run / CONFIG)]
+        stored, config = parser.parse_args(saved), parser.parse_args([*saved, *arguments])
+        _append_once(config, stored)
+    elif config.resume and (config.source is None or config.target is None):
+        raise ValueError(f"There is no run to resume in {run}: it has no {CONFIG}. Add --source and --target to start.")
+    if config.source is None or config.target is None:
+        parser.error("--source and --target are required.")
+    for key in _PATHS:
+        config[key] = config[key] and str(Path(config[key]).expanduser().absolute())
+    if config.trainer.max_steps == -1 and config.trainer.max_epochs in (None, -1):
+        config.trainer.max_steps = DEFAULT_STEPS
+    return config, stored
+
+
+def as_values(parser: ArgumentParser, config: Any) -> dict[str, Any]:
+    """Every option, as plain values."""
+    values = yaml.safe_load(parser.dump(config, skip_unset=False))
+    del values["resume"]
+    return values
+
+
+def as_yaml(parser: ArgumentParser, config: Any) -> str:
+    """Trainer arguments left at their defaults are not saved, as a later Lightning may no longer have them."""
+    values, defaults = as_values(parser, config), as_values(parser, parser.get_defaults())
+    values["trainer"] = {key: value for key, value in values["trainer"].items() if value != defaults["trainer"][key]}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _append_once(config: Any, stored: Any) -> None:
+    """A requeued job repeats its `+=` flags, whose items the stored lists already end with."""
+    for key in _LISTS:
+        had, has = as_list(stored[key]), as_list(config[key])
+        added = has[len(had) :]
+        if added and has[: len(had)] == had and had[-len(added) :] == added:
+            config[key] = had
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lightning-ctc fit", description="Adapt a timm model to unlabelled images.")
+    add = parser.add_argument
+    add("--config", action="config", help="A YAML file with any of these options.")
+    add("--source", type=str, help="Labelled images: class folders, a CSV or TSV file, or `path label` lines.")
+    add("--target", type=str, help="Unlabelled images: a flat or nested folder, or a list file.")
+    add("--output", type=str, help="The run's folder. It must be new or empty, unless --resume is given.")
+    add("--resume", action="store_true", help="Continue the run in --output with its saved options, if there is one.")
+    add("--validation", type=str | None, help="Held-out labelled source images.")
+    add("--root", type=str | None, help="What list files' paths are relative to; by default, each file's folder.")
+    add("--path_column", type=str | None, help="A table's column of paths, where its header leaves that open.")
+    add("--label_column", type=str | None, help="A table's column of labels, where its header leaves that open.")
+    add("--pixel_range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="For pictures of over 8 bits.")
+    add("--backbone", type=str, default="resnet18.a1_in1k", help="A timm model's name.")
+    add("--pretrained", type=bool, default=True, help="Start from the backbone's published weights.")
+    add("--weights", type=str | None, help="Start from this file: a backbone's weights, or a run's checkpoint.")
+    add("--image_size", type=int | None, help="By default, the backbone's own.")
+    add("--bottleneck", type=NonNegativeInt, default=256, help="The width of a layer before the head; 0 for none.")
+    add("--flip", type=bool, default=True, help="Mirror images at random. Turn it off for text and digits.")
+    add("--batch_size", type=int, default=32, help="Images of each domain, a step and a device.")
+    add("--num_workers", type=NonNegativeInt, default=0, help="Processes that read each domain's images.")
+    add("--optimizer", type=Literal["adamw", "sgd"], default="adamw", help="AdamW with cosine decay, or CDAN's SGD.")
+    add("--lr", type=PositiveFloat, default=1e-3, help="The learning rate of the new layers.")
+    add("--backbone_lr_factor", type=NonNegativeFloat, default=0.1, help="The backbone's rate, as a multiple of --lr.")
+    add("--weight_decay", type=NonNegativeFloat, default=1e-3)
+    add("--checkpoint_every", type=PositiveInt, default=50, help="Steps between checkpoints.")
+    add("--seed", type=int, default=0)
+    skipped = {"target", "batch_size", "task", "head", "forward", "labels"}
+    parser.add_class_arguments(DomainAdaptation, "adaptation", skip=skipped)
+    parser.add_class_arguments(lightning.Trainer, "trainer", instantiate=False, fail_untyped=False)
+    parser.set_defaults({"trainer.log_every_n_steps": 10})
+    return parser

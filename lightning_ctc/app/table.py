@@ -1,0 +1,218 @@
+"""Lists that are CSV or TSV files, as competitions and labelling tools export them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_ctc.app.classes import as_number
+from lightning_ctc.app.finder import Finder, has_image_extension
+from lightning_ctc.app.spreadsheet import unescape
+
+PREDICTIONS = ["path", "label", "confidence"]
+_SEPARATORS = ",\t;"
+# These are matched against a column's name in lower case, without spaces or punctuation.
+_PATH_NAME = re.compile(r"(image|img|photo|picture)?(file)?(path|name|id|url)?|fname|idcode")
+_LABEL_NAME = re.compile(r"(label|class|category)(name|id|index|idx)?|labels|target|y|choice|species|breed|diagnosis")
+_NO_LABEL_NAME = re.compile(r"|unnamed\d+|k?fold|split|set|subset|usage|index|id|confidence|score|width|height|notes?")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
+_NO_NUMBER = re.compile(r"nan|n/a|<na>|na|null|[+-]?inf(inity)?", re.IGNORECASE)
+
+
+class Columns(NamedTuple):
+    """The columns that the user named. Unless ``required``, a table without them is read by its own header."""
+
+    path: str | None = None
+    label: str | None = None
+    required: bool = True
+
+
+@dataclass
+class _Table:
+    """``rows`` are keyed by their line in the file, and are as wide as the header."""
+
+    file: Path
+    header: list[str]
+    rows: dict[int, list[str]]
+
+    def column(self, index: int) -> dict[int, str]:
+        return {line: row[index] for line, row in self.rows.items()}
+
+    def matching(self, pattern: re.Pattern[str], among: Iterable[int]) -> list[int]:
+        return [index for index in among if pattern.fullmatch(_plain(self.header[index]))]
+
+    def named(self, name: str | None, option: str, required: bool) -> int | None:
+        if name is None:
+            return None
+        found = [index for index, cell in enumerate(self.header) if cell == name]
+        found = found or [index for index, cell in enumerate(self.header) if _plain(cell) == _plain(name)]
+        if len(found) > 1 or (required and not found):
+            raise ValueError(
+                f"{self.file} has {len(found) or 'no'} columns named {name!r}, and {option} needs one. Its header"
+                f" is {self.header[:30]}."
+            )
+        return found[0] if found else None
+
+    def undecided(self, what: str, option: str, candidates: list[int]) -> ValueError:
+        names = " or ".join(repr(self.header[index]) for index in candidates[:10])
+        problem = f"the {what} could be in {names}" if candidates else f"no column is known to hold the {what}"
+        return ValueError(
+            f"{self.file}: {problem}. Name the column with {option}. The first row, which must be the header, is"
+            f" {self.header[:30]}."
+        )
+
+
+def is_table(file: Path, first_line: str) -> bool:
+    """Whether a list whose first line is no ``path label`` is meant as a table."""
+    if not first_line:
+        return False
+    cells = [cell.strip(' "') for cell in first_line.split(_separator(first_line))]
+    if any(map(has_image_extension, cells)):
+        return len(cells) > 1 and _separator(first_line) != "\t"
+    is_header = not any(has_image_extension(word.strip('"')) for word in first_line.split())
+    return is_header and (len(cells) > 1 or file.suffix.lower() in (".csv", ".tsv"))
+
+
+def read_table(
+    file: Path, text: str, finder: Finder, columns: Columns, labelled: bool
+) -> list[tuple[Path, str | None]]:
+    table = _parse(file, text)
+    if not table.rows:
+        raise ValueError(f"{file} has a header and no rows. Export it again.")
+    if table.header[:3] == PREDICTIONS and not finder.has_root:
+        _look_where_predict_ran(table, finder)
+    path_column = table.named(columns.path, "--path_column", columns.required)
+    if path_column is None:
+        path_column = _path_column(table, finder)
+    paths = {}
+    for line, cell in table.column(path_column).items():
+        if (path := finder.find(cell) or finder.find_id(cell)) is None:
+            raise ValueError(f"{file}, line {line}, column {table.header[path_column]!r}: {finder.explain(cell)}")
+        paths[line] = path
+    if not labelled:
+        return [(path, None) for path in paths.values()]
+    labels = _labels(table, path_column, columns)
+    _check_labels(file, paths, labels)
+    return [(path, labels[line]) for line, path in paths.items()]
+
+
+def _parse(file: Path, text: str) -> _Table:
+    first_line = text.strip().partition("\n")[0]
+    is_hint = re.fullmatch(r"sep=.", first_line) is not None  # Excel's way to name the separator.
+    separator = first_line[-1] if is_hint else _separator(first_line)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows, line = {}, 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows[line] = cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{file}, line {line}: {error}. Look for a quote that is not closed.") from error
+    if is_hint:
+        del rows[min(rows)]
+    header_line = min(rows, default=1)
+    header = rows.pop(header_line, [])
+    if any(map(has_image_extension, header)):
+        if len(header) != 2 or not has_image_extension(header[0]):
+            raise ValueError(f"{file} has no header. Add a first line that names its columns, such as `path,label`.")
+        header, rows = ["path", "label"], {header_line: header} | rows
+    for line, row in rows.items():
+        if any(row[len(header) :]):
+            raise ValueError(
+                f"{file}, line {line} has {len(row)} cells, but the header {header[:30]} on line {header_line} has"
+                f" {len(header)}. Remove any lines above the header, and quote cells that hold {separator!r}."
+            )
+    return _Table(file, header, {line: (row + [""] * len(header))[: len(header)] for line, row in rows.items()})
+
+
+def _separator(line: str) -> str:
+    return max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", line).count)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _look_where_predict_ran(table: _Table, finder: Finder) -> None:
+    """``predict`` writes its paths as they were given: relative to the working folder."""
+    first = next(iter(table.rows.values()))[0]
+    beside, here = finder.find(first), Finder(table.file, Path()).find(first)
+    if beside and here and not beside.samefile(here):
+        raise ValueError(
+            f"{table.file}: {first!r} could be {beside.absolute()} or {here.absolute()}. Give as --root the folder"
+            " in which `predict` ran."
+        )
+    if here and not beside:
+        finder.folder = Path()
+
+
+def _path_column(table: _Table, finder: Finder) -> int:
+    """The column whose first cell is an image. The header decides between several, and where none is found."""
+    first = next(iter(table.rows.values()))
+    everything = range(len(first))
+    named = [index for index in table.matching(_PATH_NAME, everything) if _plain(table.header[index])]
+    files = [index for index in everything if has_image_extension(first[index])]
+    candidates = files or [index for index in everything if finder.find(first[index]) or finder.find_id(first[index])]
+    if len(candidates) > 1:
+        candidates = [index for index in candidates if index in named] or candidates
+    if len(candidates) > 1:
+        candidates = [index for index in candidates if finder.find(first[index])] or candidates
+    candidates = candidates or named
+    if len(candidates) != 1:
+        raise table.undecided("images' paths", "--path_column", candidates)
+    return candidates[0]
+
+
+def _labels(table: _Table, path_column: int, columns: Columns) -> dict[int, str]:
+    chosen = table.named(columns.label, "--label_column", columns.required)
+    if chosen is None:
+        others = [index for index in range(len(table.header)) if index != path_column]
+        unknown = [index for index in others if index not in table.matching(_NO_LABEL_NAME, [index])]
+        named = table.matching(_LABEL_NAME, others)
+        if len(named) != 1 and (one_hot := _one_hot_labels(table, unknown)):
+            return one_hot
+        if len(named or unknown) != 1:
+            raise table.undecided("labels", "--label_column", named or unknown)
+        (chosen,) = named or unknown
+    return {line: unescape(cell) for line, cell in table.column(chosen).items()}
+
+
+def _one_hot_labels(table: _Table, indices: list[int]) -> dict[int, str] | None:
+    """The labels of a table with a column of 0 and 1 for each class."""
+    marks = {line: [as_number(row[index]) for index in indices] for line, row in table.rows.items()}
+    if len(indices) < 2 or any(mark not in (0, 1) for row in marks.values() for mark in row):
+        return None
+    for line, row in marks.items():
+        if row.count(1) != 1:
+            raise ValueError(
+                f"{table.file}, line {line} marks {row.count(1)} classes, and an image needs one. Remove such rows, or"
+                " name the one column to learn with --label_column."
+            )
+    return {line: table.header[indices[row.index(1)]] for line, row in marks.items()}
+
+
+def _check_labels(file: Path, paths: dict[int, Path], labels: dict[int, str]) -> None:
+    """Refuse the cells that would otherwise become classes of their own."""
+    numbers = {label: as_number(label) for label in set(labels.values())}
+    is_numbered = all(number is not None or _NO_NUMBER.fullmatch(label) for label, number in numbers.items())
+    spellings: dict[object, str] = {}
+    first_lines: dict[Path, int] = {}
+    for line, label in labels.items():
+        if not label or _SPREADSHEET_ERROR.fullmatch(label) or (is_numbered and numbers[label] is None):
+            raise ValueError(f"{file}, line {line} has no label, only {label!r}. Fill it in, or remove the row.")
+        if re.search(r"[\x00-\x08\x0a-\x1f]", label):
+            raise ValueError(
+                f"{file}, line {line}: the label {label[:200]!r} holds a line break or a control character. Remove it,"
+                " or close the quote before it."
+            )
+        if is_numbered and (spelling := spellings.setdefault(numbers[label], label)) != label:
+            raise ValueError(f"{file}, line {line}: {label!r} and {spelling!r} are one number. Write them alike.")
+        if labels[first := first_lines.setdefault(paths[line], line)] != label:
+            raise ValueError(
+                f"{file}, lines {first} and {line} give {paths[line]} the labels {labels[first]!r} and {label!r}."
+                " Keep one label an image."
+            )
