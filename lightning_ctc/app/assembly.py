@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import lightning
 import yaml
 
 from lightning_ctc.app.classifier import ImageClassifier, preprocessing_for
@@ -15,15 +16,19 @@ from lightning_ctc.priors.running import MOST_CLASSES
 
 #: Format 1's default recipe, which a resumed run may spell out.
 _DEFAULT_LOSSES = ["MCC", "NeighborAgreement", "CIC"]
+_SEED_STRIDE = 1_000_003
 
 
 def assemble(config: Any, stored: Any) -> tuple[ImageDomains, ImageClassifier]:
     run = Path(config.output)
     checkpoint = read_checkpoint(run) if stored is not None and (run / CHECKPOINT).exists() else {}
     saved = checkpoint.get("hyper_parameters")
+    # Lightning shuffles a resumed epoch anew. With one seed, every requeued job would replay the same batches.
+    seed = config.seed if saved is None else (config.seed + _SEED_STRIDE * checkpoint["global_step"]) % 2**32
+    lightning.seed_everything(seed, workers=True, verbose=False)
     pixel_range = as_pixel_range(config.pixel_range)
     preprocessing = preprocessing_for(config.backbone, config.image_size)
-    data = _read_data(config, preprocessing, checkpoint.get("global_step", 0))
+    data = _read_data(config, preprocessing)
     settings = {"backbone": config.backbone, "preprocessing": preprocessing, "optimizer": config.optimizer}
     settings |= {"bottleneck": int(config.bottleneck)}
     settings |= {key: float(config[key]) for key in ("lr", "backbone_lr_factor", "weight_decay")}
@@ -48,7 +53,7 @@ def assemble(config: Any, stored: Any) -> tuple[ImageDomains, ImageClassifier]:
     return data, model
 
 
-def _read_data(config: Any, preprocessing: dict[str, Any], first_step: int) -> ImageDomains:
+def _read_data(config: Any, preprocessing: dict[str, Any]) -> ImageDomains:
     paths: dict[str, Any] = {
         key: config[key] and Path(config[key]) for key in ("source", "target", "validation", "root")
     }
@@ -59,8 +64,6 @@ def _read_data(config: Any, preprocessing: dict[str, Any], first_step: int) -> I
         batch_size=config.batch_size,
         num_workers=int(config.num_workers),
         flip=config.flip,
-        seed=config.seed,
-        first_step=first_step,
     )
     prior, count = config.adaptation.prior, len(data.classes)
     if isinstance(prior, list | tuple) and len(prior) != count:

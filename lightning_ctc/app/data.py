@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import DataLoader
 
@@ -13,7 +12,6 @@ from lightning_ctc.app.classifier import transform_for
 from lightning_ctc.app.contrast import measure_range, set_range
 from lightning_ctc.app.images import Images
 from lightning_ctc.app.listing import list_images
-from lightning_ctc.app.randomness import ResumingSampler, seed_for
 from lightning_ctc.app.scale import PixelRange
 from lightning_ctc.app.table import Columns
 from lightning_ctc.app.termination import outlive_sigterm
@@ -34,14 +32,12 @@ class ImageDomains(lightning.LightningDataModule):
         batch_size: int,
         num_workers: int,
         flip: bool,
-        seed: int,
-        first_step: int,
     ) -> None:
         super().__init__()
         if batch_size < 2:
             raise ValueError(f"--batch_size must be at least 2, but got {batch_size}.")
-        self.batch_size, self.num_workers, self.seed, self.first_step = batch_size, num_workers, seed, first_step
-        self._labels: dict[Images, tuple[Path, list[str]]] = {}
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self._labels: dict[Images, list[str]] = {}
         self._locations: dict[Images, Path] = {}
 
         def read(location: Path, columns: Columns, *, labelled: bool, training: bool) -> Images:
@@ -49,7 +45,7 @@ class ImageDomains(lightning.LightningDataModule):
             images = Images([sample.path for sample in samples], transform_for(preprocessing, training, flip))
             self._locations[images] = location
             if labelled:
-                self._labels[images] = location, [str(sample.label) for sample in samples]
+                self._labels[images] = [str(sample.label) for sample in samples]
             return images
 
         self.source = read(source, columns, labelled=True, training=True)
@@ -57,12 +53,12 @@ class ImageDomains(lightning.LightningDataModule):
         columns = columns._replace(required=source.is_dir())
         self.target = read(target, columns, labelled=False, training=True)
         self.validation = None if validation is None else read(validation, columns, labelled=True, training=False)
-        self.classes = class_names(self._labels[self.source][1], source)
+        self.classes = class_names(self._labels[self.source], source)
 
     def number_classes(self, classes: list[str]) -> None:
         self.classes = self.source.classes = classes
-        for images, (location, labels) in self._labels.items():
-            images.labels = class_indices(labels, classes, location)
+        for images, labels in self._labels.items():
+            images.labels = class_indices(labels, classes, self._locations[images])
 
     def measure_pixel_range(self) -> PixelRange | None:
         return measure_range([self.source, self.target]) or measure_range(self._locations)
@@ -72,28 +68,22 @@ class ImageDomains(lightning.LightningDataModule):
             set_range(images, pixel_range, location)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        assert self.trainer is not None
-        sampler = ResumingSampler(self.source, self.trainer, self.batch_size, self.seed, self.first_step)
-        return self._loader(self.source, sampler=sampler)
+        ranks = self.trainer.world_size if self.trainer else 1
+        is_large = len(self.source) >= self.batch_size * ranks
+        return self._loader(self.source, shuffle=True, drop_last=is_large, worker_init_fn=_start_source_worker)
 
     def target_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.target, shuffle=True)
+        return self._loader(self.target, shuffle=True, worker_init_fn=outlive_sigterm)
 
     def val_dataloader(self) -> Any:
-        return [] if self.validation is None else self._loader(self.validation)
+        return [] if self.validation is None else self._loader(self.validation, worker_init_fn=outlive_sigterm)
 
     def _loader(self, images: Images, **options: Any) -> DataLoader[Any]:
-        return DataLoader(
-            images,
-            self.batch_size,
-            num_workers=self.num_workers,
-            persistent_workers=self.num_workers > 0,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator().manual_seed(seed_for(self.seed, self.first_step)),
-            **options,
-        )
+        workers = self.num_workers
+        return DataLoader(images, self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
 
 
-def _start_worker(worker_id: int) -> None:
+def _start_source_worker(worker_id: int) -> None:
+    """Lightning seeds only the workers of a loader that has no such function."""
     pl_worker_init_function(worker_id)
-    outlive_sigterm()
+    outlive_sigterm(worker_id)

@@ -13,7 +13,6 @@ from lightning_ctc.app import run_folder, wandb_run
 from lightning_ctc.app.assembly import assemble
 from lightning_ctc.app.checkpoints import last_checkpoint
 from lightning_ctc.app.options import as_values, as_yaml, build_parser, read_options
-from lightning_ctc.app.randomness import SeedEachStep
 from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, FILES, LOGS, PRIOR, REPORT
 from lightning_ctc.app.spreadsheet import write_csv
 from lightning_ctc.app.termination import SaveOnSigterm, failing_on_sigterm
@@ -43,14 +42,13 @@ def fit(arguments: list[str]) -> None:
     for message in _UNTRUE:
         warnings.filterwarnings("ignore", message)
 
-    lightning.seed_everything(config.seed, workers=True, verbose=False)
     data, model = assemble(config, stored)
     pixel_range = model.hparams["pixel_range"]
     options = as_values(parser, config) | {"classes": data.classes, "pixel_range": pixel_range}
     built = parser.instantiate(wandb_run.with_stored_id(config, run))
     last = last_checkpoint(run, config.checkpoint_every)
     opening = _OpenRun(run, as_yaml(parser, config), options, last.save)
-    callbacks = [built.adaptation, SeedEachStep(config.seed), opening, SaveOnSigterm(last.save), last]
+    callbacks = [built.adaptation, opening, SaveOnSigterm(last.save), last]
     trainer = build_trainer(dict(vars(built.trainer)), callbacks, run)
     checkpoint = run / CHECKPOINT if stored is not None and (run / CHECKPOINT).exists() else None
     if pixel_range is not None and trainer.is_global_zero:

@@ -87,7 +87,7 @@ def failing_on_sigterm(trainer: lightning.Trainer) -> Iterator[None]:
         _handle_sigterm(previous or signal.SIG_DFL)
 
 
-def outlive_sigterm() -> None:
+def outlive_sigterm(worker_id: int) -> None:
     """In a loader's worker. A scheduler signals every process of a job, and a dead worker would end the step."""
     if sys.platform != "linux":
         return

@@ -1,0 +1,13 @@
+import re
+
+from PIL import Image
+
+from lightning_ctc.app.cli import main
+
+
+def test_the_demo_learns_and_plots(capsys):
+    main(["demo", "--seeds", "1", "--steps", "150"])
+    scores = dict(re.findall(r"\n(\S.*?) +([\d.]+)%", capsys.readouterr().out))
+    assert list(scores) == ["No adaptation", "Plain MMD", "lightning-ctc defaults"]
+    assert float(scores["lightning-ctc defaults"]) > 40
+    assert Image.open("priors.png").width > 500

@@ -1,0 +1,115 @@
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+from lightning_ctc.app.cli import main
+from tests.app.support import (
+    ACT,
+    fit,
+    paint,
+    read_csv,
+)
+
+pytestmark = pytest.mark.usefixtures("folders")
+
+
+def test_fit_predict_and_evaluate(capsys, monkeypatch):
+    paint(Path("target"), [0, 8, 4], 10)
+    fit(
+        "--trainer.max_steps=80",
+        "--backbone_lr_factor=1",
+        "--adaptation.losses=[]",
+        "--adaptation.batch_norm=source",
+        "--validation=source",
+        "--trainer.check_val_every_n_epoch=20",
+    )
+    assert {"config.yaml", "checkpoints", "prior.csv", "report.html", "logs"} == {
+        path.name for path in Path("run").iterdir()
+    }
+    prior = {row["label"]: float(row["target"]) for row in read_csv("run/prior.csv")}
+    assert prior == pytest.approx({"'=red": 0, "grün": 2 / 3, "blue, <b>": 1 / 3}, abs=0.2)
+
+    capsys.readouterr()
+    main(["evaluate", "run", "target"])
+    assert re.search(
+        r"Accuracy +100.00%\nBalanced accuracy +100.00%.*- +0  =red.*8  grün", capsys.readouterr().out, re.S
+    )
+
+    assert "blue, &lt;b&gt;" in Path("run/report.html").read_text(encoding="utf-8")
+    assert [row["step"] for row in read_csv("run/logs/version_0/metrics.csv") if row["train/loss"]][-1] == "79"
+
+    monkeypatch.chdir("source")
+    main(["predict", "../run", ".", "--output", "../out/predictions.csv"])
+    rows = read_csv("../out/predictions.csv")
+    assert list(rows[0]) == ["path", "label", "confidence"] and len(rows) == 24
+    assert all(Path(row["path"]).exists() and 1 / 3 < float(row["confidence"]) <= 1 for row in rows)
+    assert all(Path(row["path"]).parent.name == row["label"].lstrip("'") for row in rows)
+    assert not any(cell.startswith("=") for row in rows for cell in row.values())
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--source=nowhere", "nowhere does not exist"),
+        ("--backbone=resnet19", "not a timm model"),
+        ("--backbone=resnet18.mine", "Invalid pretrained tag"),
+        ("--weights=missing.pth", "not a file"),
+        ("--image_size=9999", "from 16 to 2048"),
+        ("--target=broken", r"broken.png cannot be read"),
+        ("--pixel_range 9 1", "a higher one for white"),
+        ("--adaptation.prior=em", "must be one of"),
+        ("--adaptation.prior=[0.5,0.5]", "2 shares for 3 classes"),
+        ("--adaptation.features=nowhere", "nowhere"),
+        ("--trainer.max_steps=0", "no step to train"),
+        ("--trainer.gradient_clip_algorithm=other", "gradient_clip_algorithm"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_no_run(flag, message):
+    Path("broken").mkdir()
+    Path("broken/broken.png").touch()
+    with pytest.raises(SystemExit, match=message):
+        fit(*flag.split())
+    assert not Path("run").exists()
+
+
+def test_progress_in_a_file_is_plain_lines(capsys):
+    fit("--trainer.max_steps=3", "--trainer.log_every_n_steps=2", "--validation=source")
+    output = capsys.readouterr().out
+    assert re.findall(r"^step (\d)/3  loss \d\.\d+  ", output, re.M) == ["2", "3"]
+    assert re.search(r"^step 2  validation accuracy [\d.]+%$", output, re.M)
+    assert "\r" not in output and "\x1b" not in output
+
+
+@pytest.mark.usefixtures("quick_report")
+@pytest.mark.parametrize("prior", ["null", str([1 / 3] * 3)])
+def test_the_advice_for_too_many_classes_works(monkeypatch, prior):
+    monkeypatch.setattr("lightning_ctc.app.assembly.MOST_CLASSES", 2)
+    with pytest.raises(SystemExit, match=r"limit is 2 .*--adaptation.prior null .*known shares"):
+        fit()
+    fit("--adaptation.prior", prior)
+    assert [row["target"] for row in read_csv("run/prior.csv")] == ["" if prior == "null" else "0.3333"] * 3
+
+
+@pytest.mark.usefixtures("quick_report")
+def test_more_than_5000_classes_train_without_a_prior():
+    Path("list.txt").write_text("".join(f"source/=red/image 0.png {label}\n" for label in range(5001)))
+    with pytest.raises(SystemExit, match="limit is 5,000"):
+        fit("--source=list.txt")
+    fit("--source=list.txt", "--adaptation.prior=null", "--adaptation.losses+=MMD", "--trainer.max_steps=1")
+    assert [row["label"] for row in read_csv("run/prior.csv")] == [str(label) for label in range(5001)]
+
+
+@pytest.mark.usefixtures("quick_report")
+def test_sync_batchnorm_keeps_timms_activations(act):
+    seen = []
+    act("start", lambda trainer, model: seen.append(trainer._accelerator_connector._layer_sync))
+    fit("--trainer.sync_batchnorm=true", ACT, "--trainer.max_steps=1")
+    network, images = timm.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
+    expected = network(images)
+    for convert in (seen[0].apply, seen[0].revert):
+        network = convert(network)
+        assert any(isinstance(module, torch.nn.SyncBatchNorm) for module in network.modules())
+        torch.testing.assert_close(network(images), expected, atol=0, rtol=1e-5)

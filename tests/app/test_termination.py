@@ -1,0 +1,50 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.app.support import ACT, FIT, checkpoint, exit_code, read_csv, start_fit
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.usefixtures("folders", "quick_report")
+
+
+@pytest.mark.parametrize(
+    ("hook", "flags", "step"),
+    [
+        ("backward", [], 3),
+        ("backward", ["--num_workers=1"], 3),
+        ("backward", ["--batch_size=4", "--trainer.accumulate_grad_batches=2"], 3),
+        ("validation", ["--validation=source"], 2),
+    ],
+)
+def test_sigterm_to_every_process_saves_and_fails(act, hook, flags, step):
+    act(hook, lambda trainer, _: trainer.global_step == 2 and os.killpg(os.getpid(), signal.SIGTERM))
+    flags = [*flags, ACT, "--resume", "--trainer.max_steps=6", "--trainer.log_every_n_steps=1"]
+    assert exit_code(start_fit(*flags)) == 143
+    assert checkpoint()["global_step"] == step
+    log = Path("job.log").read_text(encoding="utf-8")
+    assert f"saved step {step}" in log and "Done" not in log
+    assert sum(bool(row["train/loss"]) for row in read_csv("run/logs/version_0/metrics.csv")) == step
+    act(None, None)
+    assert exit_code(start_fit(*flags)) == 0
+    assert checkpoint()["global_step"] == 6
+
+
+def test_sigterm_to_one_rank_stops_them_all_at_one_step():
+    Path("stop.py").write_text("""
+import os, signal, lightning
+class Stop(lightning.Callback):
+    def on_before_backward(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, 2):
+            os.kill(os.getpid(), signal.SIGTERM)
+""")
+    flags = ["--trainer.devices=2", "--trainer.max_steps=9", "--batch_size=4", "--trainer.callbacks+=stop.Stop"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), "."])}
+    command = [sys.executable, "-m", "lightning_ctc", *FIT, *flags]
+    job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert job.returncode == 143, job.stderr
+    assert checkpoint()["global_step"] == 3
