@@ -12,12 +12,12 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" e
 _GREY_WITH_ALPHA = "LA;16B"
 
 
-def is_deep(image: ImageFile.ImageFile) -> bool:
+def is_deep(image: ImageFile.ImageFile, path: Path) -> bool:
     """Ask before the image is loaded."""
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == 2 and image.mode.startswith("RGB") and 16 in tags.get(BITSPERSAMPLE, ()):
         warnings.warn(
-            f"{image.filename!s} stores 16-bit colour plane by plane, which is not read in full. Save it interleaved.",
+            f"{path} stores 16-bit colour plane by plane, which is not read in full. Save it interleaved.",
             stacklevel=2,
         )
         return False

@@ -48,7 +48,7 @@ class Images(Dataset[tuple[Tensor] | tuple[Tensor, int]]):
         self.floating: list[Path] = []
         for path in paths:
             with _opened(path) as image:
-                if is_deep(image):
+                if is_deep(image, path):
                     self.deep.append(path)
                 if image.mode == "F":
                     self.floating.append(path)
@@ -67,7 +67,7 @@ def read_image(path: Path, pixel_range: PixelRange | None = None) -> Image.Image
     """Upright, with 8 bits a channel, and with any transparency laid over white."""
     with _opened(path) as stored:
         image: Image.Image = stored
-        if is_deep(stored):
+        if is_deep(stored, path):
             values, opacity = deep_values(stored, path)
             image = Image.fromarray(to_eight_bits(values, pixel_range))
             if opacity is not None:
@@ -111,7 +111,8 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # About EXIF, with no file's name.
-            with Image.open(path) as image:
+            # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is stored on its side.
+            with path.open("rb") as file, Image.open(file) as image:
                 if max(image.size) > MOST_ASPECT_RATIO * min(image.size):
                     problem = f"is over {MOST_ASPECT_RATIO} times as long as wide, which is the limit. Crop it."
                 elif image.width * image.height <= MOST_PIXELS:

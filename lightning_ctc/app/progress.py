@@ -23,7 +23,7 @@ class ProgressLines(ProgressBar):
 
     def print(self, *arguments: Any, **options: Any) -> None:
         if self._is_enabled:
-            print(*arguments, **options | {"flush": True})
+            print(*arguments, **options)
 
     def on_train_start(self, trainer: lightning.Trainer, *_: Any) -> None:
         self._last_step, self._last_time = trainer.global_step, time.monotonic()

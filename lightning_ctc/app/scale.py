@@ -30,7 +30,7 @@ def measure(pictures: Iterable[np.ndarray]) -> PixelRange:
     """The range that holds nearly all the pixels of nearly all the pictures."""
     shares = [0, OUTLYING_PIXELS, 1 - OUTLYING_PIXELS, 1]
     samples = (sample for sample in map(_sample, pictures) if sample.size)
-    least, lows, highs, most = np.array([np.quantile(x, shares, method="nearest") for x in samples] or [[0] * 4]).T
+    least, lows, highs, most = np.array([np.quantile(x, shares, method="nearest") for x in samples] or [np.zeros(4)]).T
     low = np.quantile(lows, OUTLYING_PICTURES, method="nearest")
     high = np.quantile(highs, 1 - OUTLYING_PICTURES, method="nearest")
     if low >= high:  # A few spots on a flat ground are the picture.

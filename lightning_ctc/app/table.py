@@ -183,7 +183,9 @@ def _labels(table: _Table, path_column: int, columns: Columns) -> dict[int, str]
 
 def _one_hot_labels(table: _Table, indices: list[int]) -> dict[int, str] | None:
     """The labels of a table with a column of 0 and 1 for each class."""
-    marks = {line: [as_number(row[index]) for index in indices] for line, row in table.rows.items()}
+    marks: dict[int, list[object]] = {
+        line: [as_number(row[index]) for index in indices] for line, row in table.rows.items()
+    }
     if len(indices) < 2 or any(mark not in (0, 1) for row in marks.values() for mark in row):
         return None
     for line, row in marks.items():

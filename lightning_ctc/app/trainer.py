@@ -29,7 +29,8 @@ class TimmSyncBatchNorm(TorchSyncBatchNorm):
 
 
 def build_trainer(given: dict[str, Any], callbacks: list[Any], run: Path) -> lightning.Trainer:
-    options = given | {"callbacks": [*callbacks, *as_list(given["callbacks"])], "plugins": _plugins(given)}
+    options = dict(given)
+    options["callbacks"], options["plugins"] = [*callbacks, *as_list(given["callbacks"])], _plugins(given)
     options["default_root_dir"] = options["default_root_dir"] or run
     if options["logger"] in (None, True):
         options["logger"] = MetricsLog(run)

@@ -45,9 +45,8 @@ def start_fit(*flags):
 
     def job():
         os.setpgid(0, 0)
-        with open("job.log", "a", encoding="utf-8") as log:
-            sys.stdout = sys.stderr = log
-            fit(*flags)
+        sys.stdout = sys.stderr = open("job.log", "a", encoding="utf-8")  # noqa: SIM115
+        fit(*flags)
 
     process = multiprocessing.get_context("fork").Process(target=job)
     process.start()

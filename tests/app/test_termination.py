@@ -12,6 +12,12 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.usefixtures("folders", "quick_report")
 
 
+def terminate_this_job():
+    """As a scheduler does: from outside, and to the whole group that ``start_fit`` made."""
+    assert os.getpgid(0) == os.getpid()
+    subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}"], start_new_session=True, check=True)
+
+
 @pytest.mark.parametrize(
     ("hook", "flags", "step"),
     [
@@ -22,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("folders", "quick_report")
     ],
 )
 def test_sigterm_to_every_process_saves_and_fails(act, hook, flags, step):
-    act(hook, lambda trainer, _: trainer.global_step == 2 and os.killpg(os.getpid(), signal.SIGTERM))
+    act(hook, lambda trainer, _: trainer.global_step == 2 and terminate_this_job())
     flags = [*flags, ACT, "--resume", "--trainer.max_steps=6", "--trainer.log_every_n_steps=1"]
     assert exit_code(start_fit(*flags)) == 143
     assert checkpoint()["global_step"] == step
