@@ -42,5 +42,6 @@ def class_indices(labels: list[str], classes: list[str], location: Path) -> list
 
 
 def _meaning(name: str) -> Decimal | str:
-    number = as_number(name.strip())
-    return name.strip() if number is None else number
+    words = " ".join(name.split())
+    number = as_number(words)
+    return words if number is None else number

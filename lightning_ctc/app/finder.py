@@ -30,13 +30,17 @@ class Finder:
 
     def find_id(self, text: str) -> Path | None:
         """Competitions list a file by its name without the extension."""
+        if not text:
+            return None
         stem = self.folder / text.replace("\\", "/")
         if stem.parent not in self._stems:
             by_stem = self._stems[stem.parent] = {}
             for name in sorted(os.listdir(stem.parent)) if os.path.isdir(stem.parent) else []:
                 if has_image_extension(name):
                     by_stem.setdefault(unicodedata.normalize("NFC", name.rpartition(".")[0]), []).append(name)
-        names = self._stems[stem.parent].get(unicodedata.normalize("NFC", stem.name), []) if text else []
+        by_stem, wanted = self._stems[stem.parent], unicodedata.normalize("NFC", stem.name)
+        # pandas saves the id 7 as 7.0.
+        names = by_stem.get(wanted) or by_stem.get(re.sub(r"^(\d+)\.0$", r"\1", wanted), [])
         if len(names) > 1:
             raise ValueError(f"{text!r} could be {' or '.join(names)} in {stem.parent}. List it with its extension.")
         return stem.parent / names[0] if names else None
@@ -57,7 +61,7 @@ class Finder:
             return f"{missing} If the list is from another machine, give as --root the folder where its files are now."
         for folder in sorted(path for path in self.folder.glob("*") if os.access(path, os.R_OK) and path.is_dir()):
             below = Finder(folder, folder)
-            if text and (below.find(text) or below.find_id(text)):
+            if below.find(text) or below.find_id(text):
                 return f"{missing} There is one in {folder}; if that is meant, give that folder as --root."
         return f"{missing} Use --root to say what the paths are relative to."
 

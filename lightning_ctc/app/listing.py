@@ -61,6 +61,8 @@ def _from_list(file: Path, root: Path | None, labelled: bool, columns: Columns) 
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save the list as UTF-8; in Excel, as `CSV UTF-8`.") from error
+    if not text.strip():
+        raise ValueError(f"{file} is empty, so it holds no images. Export the list again.")
     finder, first_line = Finder(file, root), text.strip().partition("\n")[0].strip()
     if is_table(file, first_line) and _split_line(first_line, finder)[0] is None:
         rows = read_table(file, text, finder, columns, labelled)

@@ -1,5 +1,6 @@
 """Lists that are CSV or TSV files, as competitions and labelling tools export them."""
 
+import copy
 import csv
 import io
 import re
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from lightning_ctc.app.classes import as_number
 from lightning_ctc.app.finder import Finder, has_image_extension
+from lightning_ctc.app.label_checks import check_labels
 from lightning_ctc.app.spreadsheet import unescape
 
 PREDICTIONS = ["path", "label", "confidence"]
@@ -18,8 +20,6 @@ _SEPARATORS = ",\t;"
 _PATH_NAME = re.compile(r"(image|img|photo|picture)?(file)?(path|name|id|url)?|fname|idcode")
 _LABEL_NAME = re.compile(r"(label|class|category)(name|id|index|idx)?|labels|target|y|choice|species|breed|diagnosis")
 _NO_LABEL_NAME = re.compile(r"|unnamed\d+|k?fold|split|set|subset|usage|index|id|confidence|score|width|height|notes?")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
-_NO_NUMBER = re.compile(r"nan|n/a|<na>|na|null|[+-]?inf(inity)?", re.IGNORECASE)
 
 
 class Columns(NamedTuple):
@@ -67,8 +67,6 @@ class _Table:
 
 def is_table(file: Path, first_line: str) -> bool:
     """Whether a list whose first line is no ``path label`` is meant as a table."""
-    if not first_line:
-        return False
     cells = [cell.strip(' "') for cell in first_line.split(_separator(first_line))]
     if any(map(has_image_extension, cells)):
         return len(cells) > 1 and _separator(first_line) != "\t"
@@ -90,12 +88,16 @@ def read_table(
     paths = {}
     for line, cell in table.column(path_column).items():
         if (path := finder.find(cell) or finder.find_id(cell)) is None:
-            raise ValueError(f"{file}, line {line}, column {table.header[path_column]!r}: {finder.explain(cell)}")
+            advice = finder.explain(cell) if cell else "there is no path."
+            stray = (
+                "" if has_image_extension(cell) else " Remove any row that lists no image, such as units or a total."
+            )
+            raise ValueError(f"{file}, line {line}, column {table.header[path_column]!r}: {advice}{stray}")
         paths[line] = path
     if not labelled:
         return [(path, None) for path in paths.values()]
     labels = _labels(table, path_column, columns)
-    _check_labels(file, paths, labels)
+    check_labels(file, paths, labels)
     return [(path, labels[line]) for line, path in paths.items()]
 
 
@@ -156,13 +158,18 @@ def _path_column(table: _Table, finder: Finder) -> int:
     everything = range(len(first))
     named = [index for index in table.matching(_PATH_NAME, everything) if _plain(table.header[index])]
     files = [index for index in everything if has_image_extension(first[index])]
-    candidates = files or [index for index in everything if finder.find(first[index]) or finder.find_id(first[index])]
+    # A finder remembers the folder that it replaced by the root, which differs from column to column.
+    found = [index for index, cell in enumerate(first) if copy.copy(finder).find(cell) or finder.find_id(cell)]
+    candidates = [index for index in found if index in files] or [index for index in found if index in named]
+    candidates = candidates or files or found or named
     if len(candidates) > 1:
         candidates = [index for index in candidates if index in named] or candidates
+    if not candidates:
+        raise ValueError(
+            f"{table.file}: the first row, {table.header[:30]}, must be the header, but no column of it lists images in"
+            f" {finder.folder}. Remove any lines above the header, or give --path_column and --root."
+        )
     if len(candidates) > 1:
-        candidates = [index for index in candidates if finder.find(first[index])] or candidates
-    candidates = candidates or named
-    if len(candidates) != 1:
         raise table.undecided("images' paths", "--path_column", candidates)
     return candidates[0]
 
@@ -178,7 +185,7 @@ def _labels(table: _Table, path_column: int, columns: Columns) -> dict[int, str]
         if len(named or unknown) != 1:
             raise table.undecided("labels", "--label_column", named or unknown)
         (chosen,) = named or unknown
-    return {line: unescape(cell) for line, cell in table.column(chosen).items()}
+    return {line: unescape(cell).replace("\N{NO-BREAK SPACE}", " ") for line, cell in table.column(chosen).items()}
 
 
 def _one_hot_labels(table: _Table, indices: list[int]) -> dict[int, str] | None:
@@ -195,26 +202,3 @@ def _one_hot_labels(table: _Table, indices: list[int]) -> dict[int, str] | None:
                 " name the one column to learn with --label_column."
             )
     return {line: table.header[indices[row.index(1)]] for line, row in marks.items()}
-
-
-def _check_labels(file: Path, paths: dict[int, Path], labels: dict[int, str]) -> None:
-    """Refuse the cells that would otherwise become classes of their own."""
-    numbers = {label: as_number(label) for label in set(labels.values())}
-    is_numbered = all(number is not None or _NO_NUMBER.fullmatch(label) for label, number in numbers.items())
-    spellings: dict[object, str] = {}
-    first_lines: dict[Path, int] = {}
-    for line, label in labels.items():
-        if not label or _SPREADSHEET_ERROR.fullmatch(label) or (is_numbered and numbers[label] is None):
-            raise ValueError(f"{file}, line {line} has no label, only {label!r}. Fill it in, or remove the row.")
-        if re.search(r"[\x00-\x08\x0a-\x1f]", label):
-            raise ValueError(
-                f"{file}, line {line}: the label {label[:200]!r} holds a line break or a control character. Remove it,"
-                " or close the quote before it."
-            )
-        if is_numbered and (spelling := spellings.setdefault(numbers[label], label)) != label:
-            raise ValueError(f"{file}, line {line}: {label!r} and {spelling!r} are one number. Write them alike.")
-        if labels[first := first_lines.setdefault(paths[line], line)] != label:
-            raise ValueError(
-                f"{file}, lines {first} and {line} give {paths[line]} the labels {labels[first]!r} and {label!r}."
-                " Keep one label an image."
-            )

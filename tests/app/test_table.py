@@ -24,6 +24,7 @@ def read(text, labelled=True, root=None, **columns):
         "path\tclass\ra 1.png\tcat\r  \r2.png\tdog",
         'image, label\n"a 1.png", "cat"\n2.png, dog',
         "sep=;\nBild;Tierart\na 1.png;cat\n2.png;dog",
+        "id,source,label\na 1,elsewhere/x.png,cat\n2.0,elsewhere/y.png,dog",
         "id,breed\na 1,cat\n2,dog",
         ",0,1\n0,a 1.png,cat\n1,2.png,dog",
         "annotation_id,annotator,choice,id,image\n2,1,cat,2,a 1.png\n3,1,dog,3,2.png",
@@ -69,12 +70,24 @@ def test_options_name_the_columns_that_the_header_leaves_open():
         ("path,cat,dog\n2.png,1,1", "line 2 marks 2 classes"),
         ("My export,,\npath,label,fold\n2.png,cat,0", "must be the header"),
         ("My export\npath,label\n2.png,cat", "lines above the header"),
+        ("path,label\n2.png,cat\nTotal,1", "line 3.*units or a total"),
         ("2.png,cat,0", "no header"),
     ],
 )
 def test_an_unclear_table_is_refused_with_its_cause(text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(("labels", "slip"), [(["cat", "dog", "Cat"], "only in case"), (["1", "2", "2?"], "no number")])
+def test_a_likely_slip_is_kept_with_a_warning(labels, slip):
+    with pytest.warns(UserWarning, match=f"line 4.*{slip}"):
+        samples = read("path,label\n2.png,{}\na 1.png,{}\nmask.png,{}".format(*labels))
+    assert [sample.label for sample in samples] == labels
+
+
+def test_a_no_break_space_makes_no_second_class():
+    assert {sample.label for sample in read("path,label\n2.png,sea lion\na 1.png,sea\xa0lion")} == {"sea lion"}
 
 
 def test_ids_in_a_folder_below_are_pointed_to():
