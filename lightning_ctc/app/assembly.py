@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import yaml
 
 from lightning_ctc.app.classifier import ImageClassifier, preprocessing_for
 from lightning_ctc.app.data import ImageDomains
-from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, read_checkpoint
+from lightning_ctc.app.options import read_config
+from lightning_ctc.app.run_folder import CHECKPOINT, read_checkpoint
 from lightning_ctc.app.scale import as_pixel_range
 from lightning_ctc.app.table import Columns
 from lightning_ctc.app.weights import load_weights
@@ -85,5 +85,5 @@ def _has_other_losses(config: Any, stored: Any) -> bool:
 
 
 def _has_format_1(run: Path) -> bool:
-    keys = yaml.safe_load((run / CONFIG).read_text(encoding="utf-8"))
+    keys = read_config(run)
     return "checkpoint_every" in keys and "pixel_range" not in keys

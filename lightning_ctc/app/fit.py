@@ -39,8 +39,6 @@ def fit(arguments: list[str]) -> None:
     if 0 in (config.trainer.max_steps, config.trainer.max_epochs, config.trainer.limit_train_batches):
         raise ValueError("The Trainer's limits leave no step to train. Raise the one that is 0.")
     import_extra("matplotlib", "images")
-    for message in _UNTRUE:
-        warnings.filterwarnings("ignore", message)
 
     data, model = assemble(config, stored)
     pixel_range = model.hparams["pixel_range"]
@@ -48,7 +46,7 @@ def fit(arguments: list[str]) -> None:
     built = parser.instantiate(wandb_run.with_stored_id(config, run))
     last = last_checkpoint(run, config.checkpoint_every)
     opening = _OpenRun(run, as_yaml(parser, config), options, last.save)
-    callbacks = [built.adaptation, opening, SaveOnSigterm(last.save), last]
+    callbacks = [built.adaptation, _DropUntrueWarnings(), opening, SaveOnSigterm(last.save), last]
     trainer = build_trainer(dict(vars(built.trainer)), callbacks, run)
     checkpoint = run / CHECKPOINT if stored is not None and (run / CHECKPOINT).exists() else None
     if pixel_range is not None and trainer.is_global_zero:
@@ -66,6 +64,14 @@ def fit(arguments: list[str]) -> None:
             ) from error
         if trainer.is_global_zero:
             _write_results(run, built.adaptation, data.classes)
+
+
+class _DropUntrueWarnings(lightning.Callback):
+    """A callback, so that it reaches spawned ranks too."""
+
+    def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+        for message in _UNTRUE:
+            warnings.filterwarnings("ignore", message)
 
 
 class _OpenRun(lightning.Callback):

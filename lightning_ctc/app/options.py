@@ -1,5 +1,6 @@
 """The options of ``lightning-ctc fit``, from flags, config files and the run that is resumed."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,8 +24,8 @@ def read_options(parser: ArgumentParser, arguments: list[str]) -> tuple[Any, Any
         parser.error("--output is required: the folder for this run.")
     run = Path(config.output).expanduser()
     if config.resume and (run / CONFIG).is_file():
-        saved = ["--config", str(run / CONFIG)]
-        stored, config = parser.parse_args(saved), parser.parse_args([*saved, *arguments])
+        stored = parser.parse_object(read_config(run))
+        config = parser.parse_args(arguments, stored.clone())
         _append_once(config, stored)
     elif config.resume and (config.source is None or config.target is None):
         raise ValueError(f"There is no run to resume in {run}: it has no {CONFIG}. Add --source and --target to start.")
@@ -35,6 +36,20 @@ def read_options(parser: ArgumentParser, arguments: list[str]) -> tuple[Any, Any
     if config.trainer.max_steps == -1 and config.trainer.max_epochs in (None, -1):
         config.trainer.max_steps = DEFAULT_STEPS
     return config, stored
+
+
+def read_config(run: Path) -> dict[str, Any]:
+    """A requeued job may land on a machine with another locale, which spells the same paths differently."""
+    try:
+        values = yaml.safe_load((run / CONFIG).read_text(encoding="utf-8-sig"))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{run / CONFIG} is not valid YAML. Mend it: {error}") from error
+    if not isinstance(values, dict | None):
+        raise ValueError(f"{run / CONFIG} holds no options. Restore it from a copy, or choose another --output.")
+    return {
+        key: os.fsdecode(str(value).encode("utf-8", "surrogateescape")) if value and key in _PATHS else value
+        for key, value in (values or {}).items()
+    }
 
 
 def as_values(parser: ArgumentParser, config: Any) -> dict[str, Any]:

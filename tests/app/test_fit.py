@@ -84,22 +84,19 @@ def test_progress_in_a_file_is_plain_lines(capsys):
 
 
 @pytest.mark.usefixtures("quick_report")
-@pytest.mark.parametrize("prior", ["null", str([1 / 3] * 3)])
-def test_the_advice_for_too_many_classes_works(monkeypatch, prior):
-    monkeypatch.setattr("lightning_ctc.app.assembly.MOST_CLASSES", 2)
-    with pytest.raises(SystemExit, match=r"limit is 2 .*--adaptation.prior null .*known shares"):
-        fit()
-    fit("--adaptation.prior", prior)
-    assert [row["target"] for row in read_csv("run/prior.csv")] == ["" if prior == "null" else "0.3333"] * 3
+def test_the_advice_for_more_than_5000_classes_works():
+    Path("list.txt").write_text("".join(f"source/=red/image 0.png {label}\n" for label in range(5001)))
+    with pytest.raises(SystemExit, match=r"limit is 5,000 .*--adaptation.prior null .*known shares"):
+        fit("--source=list.txt")
+    fit("--source=list.txt", "--adaptation.prior=null", "--trainer.max_steps=1")
+    assert [row["label"] for row in read_csv("run/prior.csv")] == [str(label) for label in range(5001)]
 
 
 @pytest.mark.usefixtures("quick_report")
-def test_more_than_5000_classes_train_without_a_prior():
-    Path("list.txt").write_text("".join(f"source/=red/image 0.png {label}\n" for label in range(5001)))
-    with pytest.raises(SystemExit, match="limit is 5,000"):
-        fit("--source=list.txt")
-    fit("--source=list.txt", "--adaptation.prior=null", "--adaptation.losses+=MMD", "--trainer.max_steps=1")
-    assert [row["label"] for row in read_csv("run/prior.csv")] == [str(label) for label in range(5001)]
+def test_a_known_prior_lifts_the_limit_on_classes(monkeypatch):
+    monkeypatch.setattr("lightning_ctc.app.assembly.MOST_CLASSES", 2)
+    fit("--adaptation.prior=[0.2,0.3,0.5]")
+    assert [float(row["target"]) for row in read_csv("run/prior.csv")] == [0.2, 0.3, 0.5]
 
 
 @pytest.mark.usefixtures("quick_report")

@@ -9,11 +9,12 @@ pytestmark = pytest.mark.usefixtures("folders", "quick_report")
 
 
 @pytest.mark.parametrize("recipe", ["office_caltech", "office31", "office_home", "visda2017", "multi_gpu"])
-def test_each_image_recipe_runs(recipe):
+def test_each_image_recipe_runs_and_resumes(recipe):
     cpu = ["--trainer.strategy=auto", "--trainer.sync_batchnorm=false", "--trainer.precision=32", "--num_workers=0"]
     fit_flags = ["fit", f"--config={ROOT}/recipes/{recipe}.yaml", "--source=source", "--target=target", "--output=run"]
-    main([*fit_flags, *SMALL, *cpu, "--trainer.max_steps=2"])
-    assert checkpoint()["global_step"] == 2
+    for steps in (1, 2):
+        main([*fit_flags, *SMALL, *cpu, "--resume", f"--trainer.max_steps={steps}"])
+        assert checkpoint()["global_step"] == steps
 
 
 def test_the_sweeps_command_runs_with_each_distribution():

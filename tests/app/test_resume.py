@@ -131,3 +131,11 @@ def test_a_config_of_format_1_keeps_its_class_order_without_a_checkpoint():
     number_the_classes()
     main(["fit", "--output=run", "--resume"])
     assert checkpoint()["hyper_parameters"]["classes"] == ["1", "10", "2"]
+
+
+def test_a_path_that_the_locale_could_not_spell_is_found_again():
+    """Under an ASCII locale, Python holds each byte of an accent as a surrogate."""
+    Path("source").rename("sourcé")
+    fit("--source", os.fsencode("sourcé").decode("ascii", "surrogateescape"))
+    main(["fit", "--output=run", "--resume", "--trainer.max_steps=3"])
+    assert checkpoint()["global_step"] == 3
