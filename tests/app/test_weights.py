@@ -71,6 +71,12 @@ def test_weights_that_match_nothing_are_an_error(write, message):
     assert not Path("run").exists()
 
 
+def test_a_transformer_refuses_another_networks_weights():
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")
+    with pytest.raises(SystemExit, match="has nothing for"):
+        fit("--weights=weights.pth", "--backbone=test_vit")
+
+
 def test_a_layer_that_the_weights_lack_is_named():
     torch.manual_seed(1)
     state = timm.create_model("test_resnet").state_dict()
