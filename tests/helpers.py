@@ -1,6 +1,8 @@
 """Known shifts, small models and slow, plain references."""
 
 import math
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning as L
@@ -14,6 +16,7 @@ from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, Domain
 ROOT = Path(__file__).parent.parent
 WIDTH, FEATURES, CLASSES = 6, 8, 3
 SIZES = {"num_features": FEATURES, "num_classes": CLASSES}
+VERDICTS = "The estimated target prior is unreliable|The target's predictions collapsed|The discriminator won"
 
 LOSSES = {
     "mmd": MMD,
@@ -95,9 +98,18 @@ def make_trainer(*callbacks, package=L, **options):
     return package.Trainer(callbacks=list(callbacks), enable_model_summary=False, **quiet | limit | options)
 
 
+@contextmanager
+def without_verdicts():
+    """A run of a few steps rightly ends by distrusting itself. tests/reporting checks when it should."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", VERDICTS)
+        yield
+
+
 def fit(model, *callbacks, source=None, validation=None, ckpt_path=None, **options):
     trainer = make_trainer(*callbacks, **options)
-    trainer.fit(model, source_loader() if source is None else source, validation, ckpt_path=ckpt_path)
+    with without_verdicts():
+        trainer.fit(model, source_loader() if source is None else source, validation, ckpt_path=ckpt_path)
     return trainer
 
 

@@ -6,16 +6,19 @@ Called with one process, a scenario works on the whole global batch, and is its 
 import contextlib
 import os
 import sys
+from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation
+from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation, distributed
 from lightning_ctc.priors import BBSE, MLLS
-from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows
+from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows, without_verdicts
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 NODES = RANKS // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -35,9 +38,14 @@ def source_batches(sizes=None):
 
 
 def train(model, *callbacks, source=None, ckpt_path=None, **options):
-    ranks = {"strategy": "ddp", "devices": RANKS // NODES, "num_nodes": NODES} if RANKS > 1 else {}
+    ranks = (
+        {"strategy": DDPStrategy(timeout=timedelta(seconds=321)), "devices": RANKS // NODES, "num_nodes": NODES}
+        if RANKS > 1
+        else {}
+    )
     trainer = make_trainer(*callbacks, use_distributed_sampler=False, **ranks, **options)
-    trainer.fit(model, source or source_batches(), ckpt_path=ckpt_path)
+    with without_verdicts():
+        trainer.fit(model, source or source_batches(), ckpt_path=ckpt_path)
 
 
 def target():
@@ -88,6 +96,16 @@ def uneven_in_callback(sizes):
     return {"model": model.state_dict(), "prior": adapt.target_prior}
 
 
+def composed_step():
+    class Composed(Model):
+        def training_step(self, batch, batch_idx):
+            order = batch[0][:, 0].argsort()
+            logits = F.linear(F.normalize(self.backbone(batch[0][order] / 2)), self.head.weight, self.head.bias)
+            return F.cross_entropy(4 * logits, batch[1][order])
+
+    return in_callback(lambda: [CTC(), CDAN()], Composed)
+
+
 def resumed():
     """From the reference's checkpoint, so with another number of ranks."""
     model, adapt = Model(), DomainAdaptation(target(), losses=[CTC(), CDAN()], optimizer=sgd, seed=0)
@@ -129,6 +147,16 @@ def collectives():
     return counts[2] - counts[1]
 
 
+def side_group_timeout():
+    """The seconds that the gloo group is given when the default group's backend is another."""
+    if RANKS == 1:
+        return None
+    with mock.patch.object(dist, "get_backend", lambda: "nccl"), mock.patch.dict(distributed._host_groups, clear=True):
+        distributed.gather_domains(Domain(torch.ones(1, 1)), Domain(torch.ones(1, 1)))
+        (group,) = distributed._host_groups.values()
+    return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
 def every_loss():
     results = {}
     for name, make in LOSSES.items():
@@ -144,6 +172,8 @@ def every_loss():
         "resumed": resumed(),
         "estimators": estimators_alone(),
         "collectives": collectives(),
+        "timeout": side_group_timeout(),
+        "composed": composed_step(),
     }
 
 

@@ -49,7 +49,7 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [f"{way} {name}" for way in ("callback", "alone", "uneven alone") for name in LOSSES]
-    + ["defaults", "reweighted", "manual", "accumulated", "uneven callback", "resumed", "estimators"],
+    + ["defaults", "reweighted", "manual", "accumulated", "uneven callback", "resumed", "estimators", "composed"],
 )
 def test_two_ranks_equal_one_process(two_ranks, case):
     reference, results = two_ranks
@@ -63,6 +63,10 @@ def test_two_ranks_equal_one_process(two_ranks, case):
 def test_a_default_step_makes_a_few_collectives(two_ranks):
     assert two_ranks[0]["collectives"] == 0
     assert [result["collectives"] for result in two_ranks[1]] == [4, 4]
+
+
+def test_the_side_group_takes_the_strategys_timeout(two_ranks):
+    assert [result["timeout"] for result in two_ranks[1]] == [321, 321]
 
 
 def test_three_ranks_equal_one_process():

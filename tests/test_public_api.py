@@ -1,13 +1,19 @@
-"""Whatever public_api.txt lists has been released, and must keep working. Lines may be added, never changed."""
+"""Every call in public_api.txt has been released, and must keep working. Lines may be added, never changed."""
 
+import ast
 import dataclasses
+import functools
 import inspect
 import subprocess
 import sys
 
+import pytest
+
 import lightning_ctc
 import lightning_ctc.linear
 from tests.helpers import ROOT
+
+RELEASED = (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 
 def signature(function):
@@ -26,15 +32,61 @@ def describe(module):
             yield path + signature(value)
         if inspect.isclass(value):
             ours = {key for kind in value.__mro__ if kind.__module__.startswith("lightning_ctc") for key in vars(kind)}
-            for key in sorted(key for key in ours if not key.startswith(("_", "on_", "set_"))):
+            for key in sorted(key for key in ours if not key.startswith(("_", "on_", "set_", "teardown"))):
                 member = getattr(value, key)
                 if inspect.isfunction(member) or inspect.ismethod(member) or isinstance(member, property):
                     yield f"{path}.{key}{signature(member) if callable(member) else ''}"
 
 
-def test_the_public_surface_is_the_snapshot():
-    found = [*describe(lightning_ctc), *describe(lightning_ctc.linear)]
-    assert found == (ROOT / "tests/public_api.txt").read_text().splitlines()
+def check_binds(function, released):
+    """`released` is a parameter list. Each way of calling it must reach the same parameters, with the same defaults."""
+    old, now = ast.parse(f"def released{released}: ...").body[0].args, inspect.signature(function)
+    places = [argument.arg for argument in old.args]
+    keywords = {argument.arg: None for argument in old.kwonlyargs}
+    defaults = dict(zip(places[::-1], old.defaults[::-1], strict=False)) | dict(
+        zip(keywords, old.kw_defaults, strict=True)
+    )
+    defaults = {name: ast.literal_eval(value) for name, value in defaults.items() if value is not None}
+
+    assert (
+        list(now.bind(*places, **keywords).arguments.values())[: len(places)]
+        == places
+        == list(now.parameters)[: len(places)]
+    )
+    now.bind(**dict.fromkeys(places), **keywords)
+    now.bind(**{name: None for name in (*places, *keywords) if name not in defaults})
+    if old.vararg:
+        now.bind(*places, None, None)
+    assert {name: now.parameters[name].default for name in defaults} == defaults
+
+
+@pytest.mark.parametrize("line", RELEASED)
+def test_a_released_call_still_binds(line):
+    path, bracket, parameters = line.partition("(")
+    *owners, name = path.split(".")[1:]
+    owner = functools.reduce(getattr, owners, lightning_ctc)
+    assert hasattr(owner, name) or name in {field.name for field in dataclasses.fields(owner)}
+    if bracket:
+        check_binds(getattr(owner, name), bracket + parameters)
+
+
+def test_adding_a_keyword_binds_and_any_other_change_does_not():
+    released = "(a, b=1, *, c=2)"
+    check_binds(lambda a, b=1, *, new=0, c=2: None, released)
+    for changed in (
+        lambda a, b=1: None,
+        lambda a, new=0, b=1, *, c=2: None,
+        lambda a, b=1, *, c=2, new: None,
+        lambda a, *, b=1, c=2: None,
+        lambda a, b=1, *, c=3: None,
+    ):
+        with pytest.raises((TypeError, AssertionError)):
+            check_binds(changed, released)
+
+
+def test_nothing_is_public_by_accident():
+    found = {line.partition("(")[0] for module in (lightning_ctc, lightning_ctc.linear) for line in describe(module)}
+    assert found == {line.partition("(")[0] for line in RELEASED}
 
 
 def test_the_reference_mentions_every_public_name():

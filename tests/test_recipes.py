@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.io
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, without_verdicts
 
 
 @pytest.fixture
@@ -18,7 +18,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
         monkeypatch.setattr("logging.disable", lambda level: None)
         monkeypatch.setenv("PL_GLOBAL_SEED", "0")
-        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+        with without_verdicts():
+            runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run_script
@@ -41,13 +42,17 @@ def test_the_short_scripts_adapt(run, name):
 def test_the_text_model(run):
     from transformers import BertConfig, BertModel, BertTokenizer
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "great", "awful", "was"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "awful", "poor", "terrible", "disappointment"]
+    words += ["wonderful", "delight", "great", "lovely"]
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained("tiny")
-    BertModel(BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)).save_pretrained(
-        "tiny"
+    BertModel(
+        BertConfig(vocab_size=13, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    ).save_pretrained("tiny")
+    shares = numbers(
+        r"(\d\.\d{4})[,\]]",
+        run("text_model.py", "--model", "tiny", "--steps", 150, "--lr", 3e-3).rpartition("truly")[2],
     )
-    shares = numbers(r"(\d\.\d{4})[,\]]", run("text_model.py", "--model", "tiny", "--steps", 3).rpartition("truly")[2])
-    assert sum(shares) == pytest.approx(1, abs=1e-3)
+    assert shares == pytest.approx([0.2, 0.8], abs=0.08)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +61,16 @@ def test_the_text_model(run):
 def test_digits(run, flags):
     rows, labels = separable(80, 16, 10)
     for name in ("mnist_t10k", "usps_train", "usps_test"):
-        np.savez(name, x=np.repeat(50 * rows[:, None], 16, 1).astype(np.uint8), y=labels)
+        np.savez(name, x=(50 * np.maximum(rows[:, None], rows[:, :, None])).astype(np.uint8), y=labels)
     output = run(
-        "digits.py", f"--config={ROOT}/recipes/digits.yaml", "--data.arrays=.", "--trainer.max_steps=3", *flags
+        "digits.py",
+        f"--config={ROOT}/recipes/digits.yaml",
+        "--data.arrays=.",
+        "--data.batch_size=16",
+        "--trainer.max_steps=100",
+        *flags,
     )
-    assert 0 <= numbers(r"target_accuracy\D+([\d.]+)", output)[0] <= 1
+    assert numbers(r"target_accuracy\D+([\d.]+)", output)[0] > 0.8
 
 
 def write_photo_features():

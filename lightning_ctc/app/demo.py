@@ -57,10 +57,11 @@ class _Counter(lightning.Callback):
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         step, steps = trainer.global_step, trainer.max_steps
-        if step % 100 == 0 or step == steps:
-            print(
-                f"\r{self.label}: step {step}/{steps}", end="\n" if step == steps else "", file=sys.stderr, flush=True
-            )
+        line = f"{self.label}: step {step}/{steps}"
+        if sys.stderr.isatty() and (step % 100 == 0 or step == steps):
+            print(f"\r{line}", end="\n" if step == steps else "", file=sys.stderr, flush=True)
+        elif step == steps:
+            print(line, file=sys.stderr)
 
 
 def load_digits() -> tuple[Labelled, Labelled]:

@@ -8,7 +8,6 @@ from typing import Any
 import lightning
 
 from lightning_ctc._checks import import_extra
-from lightning_ctc._files import replacing
 from lightning_ctc.app import run_folder, wandb_run
 from lightning_ctc.app.assembly import assemble
 from lightning_ctc.app.checkpoints import last_checkpoint
@@ -17,6 +16,7 @@ from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, FILES, LOGS, PRIOR,
 from lightning_ctc.app.spreadsheet import write_csv
 from lightning_ctc.app.termination import SaveOnSigterm, failing_on_sigterm
 from lightning_ctc.app.trainer import build_trainer
+from lightning_ctc.callbacks.monitor import summary_of
 
 #: Lightning's warnings that do not hold here.
 _UNTRUE = (
@@ -107,7 +107,8 @@ class _OpenRun(lightning.Callback):
 
 
 def _write_results(run: Path, adaptation: Any, classes: list[str]) -> None:
-    write_csv(run / PRIOR, ["label", "source", "target", "lower", "upper"], adaptation._summary(classes).prior_rows())
-    with replacing(run / REPORT) as temporary:
-        adaptation.write_report(temporary, class_names=classes)
+    write_csv(
+        run / PRIOR, ["label", "source", "target", "lower", "upper"], summary_of(adaptation, classes).prior_rows()
+    )
+    adaptation.write_report(run / REPORT, class_names=classes)
     print(f"Done. Open {run / REPORT}; the estimated class balance is in {run / PRIOR}.")

@@ -1,6 +1,5 @@
 """The callback."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from lightning_ctc.engine.support import check_setup
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import Priors
-from lightning_ctc.reporting.summary import Summary
+from lightning_ctc.reporting.reporter import Reporter
 from lightning_ctc.tap.plan import Overrides
 
 
@@ -97,10 +96,6 @@ class DomainAdaptation(Monitor):
     def adjust_logits(self, logits: Tensor) -> Tensor:
         """Move logits from the source's class balance to the target's. After ``reweight=True`` they already are."""
         return self._collected().adjust_logits(logits)
-
-    def write_report(self, path: str | os.PathLike[str], *, class_names: Sequence[str] | None = None) -> None:
-        self._collected()
-        super().write_report(path, class_names=class_names)
 
     @property
     def state_key(self) -> str:
@@ -190,14 +185,13 @@ class DomainAdaptation(Monitor):
     def _priors(self) -> Priors | None:
         return self._collected().priors()
 
+    def _current_reporter(self) -> Reporter:
+        self._collected()
+        return self._reporter
+
     def _collected(self) -> Results:
         """The results, with whatever a spawned rank has sent back."""
         if (received := self._handoff.receive()) is not None:
             self._results.saved = opened(received, self.state_key)
             self._reporter.load_state_dict(self._results.saved)
         return self._results
-
-
-def summary_of(callback: DomainAdaptation, class_names: Sequence[str] | None) -> Summary:
-    callback._collected()
-    return callback._reporter.summary(class_names)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_ctc.callbacks.both_lightnings import Callback
 from lightning_ctc.reporting.reporter import Reporter, Subject
+from lightning_ctc.reporting.summary import Summary
 
 
 class Monitor(Callback):
@@ -21,7 +22,7 @@ class Monitor(Callback):
             path: The file; its folder is created.
             class_names: By default the source dataset's ``classes``, or else the class indices.
         """
-        self._reporter.write_report(path, class_names)
+        self._current_reporter().write_report(path, class_names)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._reporter.begin_epoch(trainer)
@@ -35,3 +36,10 @@ class Monitor(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._reporter.end_training(trainer)
+
+    def _current_reporter(self) -> Reporter:
+        return self._reporter
+
+
+def summary_of(callback: Monitor, class_names: Sequence[str] | None) -> Summary:
+    return callback._current_reporter().summary(class_names)

@@ -1,5 +1,6 @@
 """Attaches a run to one ``trainer.fit``."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -181,7 +182,9 @@ class Fit:
         for callback in self._trainer.callbacks if head else ():
             pruned = vars(callback).get("_parameters_to_prune", ())
             if (head, "weight") in pruned:
-                vars(callback)["_parameters_to_prune"] = [pair for pair in pruned if pair != (head, "weight")]
+                # A copy takes its place, as the callback refers to the others by their positions.
+                pruned = [(copy.deepcopy(head), "weight") if pair == (head, "weight") else pair for pair in pruned]
+                vars(callback)["_parameters_to_prune"] = pruned
                 rank_zero_warn(
                     f"{type(callback).__name__} will not prune the weight of the head {self.run.head!r}: that would"
                     " undo the projection which `components=` folds into it."

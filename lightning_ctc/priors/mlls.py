@@ -48,11 +48,11 @@ class MLLS(PriorEstimator):
             if decay < 1:
                 del kept[: -math.ceil(1 / (1 - decay))]
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Without the rows of faulty batches."""
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # The rows of faulty batches stay out of checkpoints.
         for kept in (self.source_rows, self.target_logits):
             kept[:] = [rows[rows.isfinite().all(1)] for rows in kept]
-        return super().state_dict(*args, **kwargs)
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _solve(self) -> Tensor:
         source, target = (dim_zero_cat(rows) for rows in (self.source_rows, self.target_logits))

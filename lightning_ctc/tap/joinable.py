@@ -1,5 +1,6 @@
 """Whether a module can take both domains in one batch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,8 @@ def keeps_rows_apart(
         results = [output, *(layer.output for layer in recording.layers[-1:])]
         return tensors(results) if is_rows(results, len(tensors(results)[0])) else []
 
-    with passes.isolated(), torch.no_grad():
+    with passes.isolated(), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         few, other_few = _first_rows(own, other, 3), _first_rows(other, own, 2)
         joint, decoy = concatenate(few, other_few), concatenate(few, _first_rows(other, own, 2, instead=own))
         if joint is None or decoy is None:

@@ -113,11 +113,17 @@ class Tap:
         source = read_domain(self._source, site, self.overrides.features, is_aligned=plan.is_aligned)
         source = source._replace(labels=self._labels(plan, site, loss, len(source.features)))
         self._site, self._loss = site, loss
-        self._settle_policy(site)
+        obstacle = self._obstacle_to_joining(site)
+        self.policy = self.policy if obstacle is None else "target"
         if self.plan is None:
             assert self._provenance is not None
             self._batches.learn(plan, self._provenance, site)
         target = self._target(plan, site)
+        if obstacle is not None:
+            rank_zero_warn(
+                f"The two domains cannot share one batch, because {obstacle}. DomainAdaptation fell back to"
+                f" batch_norm='target': {POLICIES['target']}."
+            )
         if self.plan is None:
             self._adopt(plan, site, source)
         self._hooks.remove()
@@ -239,20 +245,14 @@ class Tap:
             )
         return plain(labels)
 
-    def _settle_policy(self, site: Site) -> None:
+    def _obstacle_to_joining(self, site: Site) -> str | None:
         if self.policy != "joint" or not self.statistics.layers:
-            return
+            return None
         last = site.layers(self._source)[-1]
         layers = next(index for index, call in enumerate(self._source.layers) if call is last)
         layers = layers if site.loss is None else self._source.losses[site.loss].layers_before
         end = Position(layers, len(self._source.losses) if site.loss is None else site.loss)
-        reason = "`forward=` runs the target by itself" if self.overrides.forward else self._joiner.keep_until(end)
-        if reason is not None:
-            self.policy = "target"
-            rank_zero_warn(
-                f"The two domains cannot share one batch, because {reason}. DomainAdaptation fell back to"
-                f" batch_norm='target': {POLICIES['target']}."
-            )
+        return "`forward=` runs the target by itself" if self.overrides.forward else self._joiner.keep_until(end)
 
     def _reach(self, key: CallKey) -> Any:
         until = Until(module=key)

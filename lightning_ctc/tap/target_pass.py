@@ -104,7 +104,6 @@ class TargetPasses:
             snapshot.lend_copies(self._needs_copy(snapshot))
             self._host.silence(patches, self._stand_in)
             stack.enter_context(self._weights_kept())
-            self._random.restore()
             yield
 
     def _stand_in(self, *args: Any, **kwargs: Any) -> Any:

@@ -69,3 +69,9 @@ def test_an_iterable_dataset_trains_like_a_loader():
     fit(model, DomainAdaptation(Rows(target_rows()), batch_size=12))
     fit(reference, DomainAdaptation(target_loader()))
     assert_same_weights(model, reference)
+
+
+def test_a_stop_iteration_from_the_dataset_is_not_the_end_of_an_epoch():
+    broken = DataLoader(range(24), 12, collate_fn=lambda rows: next(iter([])))
+    with pytest.raises(RuntimeError, match="target's dataset or collate function raised StopIteration"):
+        fit(Model(), DomainAdaptation(broken))

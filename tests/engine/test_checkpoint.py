@@ -7,7 +7,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CIC, CTC, MMD, Discriminator, DomainAdaptation
-from tests.helpers import ROOT, SIZES, Model, Spy, assert_same_weights, domains, fit, target_loader, target_rows
+from tests.helpers import (
+    ROOT,
+    SIZES,
+    Model,
+    Spy,
+    assert_same_weights,
+    domains,
+    fit,
+    target_loader,
+    target_rows,
+    without_verdicts,
+)
 
 RECIPES = {
     "default": dict,
@@ -97,7 +108,8 @@ def test_a_second_trainer_starts_afresh_and_the_same_one_goes_on():
     trainer = fit(model, adapt, max_epochs=1)
     assert adapt.state_dict()["history"]["batches"] == 4
     trainer.fit_loop.max_epochs = 2
-    trainer.fit(model, trainer.train_dataloader)
+    with without_verdicts():
+        trainer.fit(model, trainer.train_dataloader)
     assert adapt.state_dict()["history"]["batches"] == 8
 
 

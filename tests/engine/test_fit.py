@@ -32,6 +32,7 @@ from tests.helpers import (
     source_loader,
     target_loader,
     target_rows,
+    without_verdicts,
 )
 
 
@@ -214,7 +215,9 @@ trainer:
           - class_path: lightning_ctc.CDAN
             init_args: {mapping: random, distribution: bernoulli}
 """)
-    cli, reference = LightningCLI(Model, Data, args=["fit", "--config", "run.yaml"], seed_everything_default=0), Model()
+    with without_verdicts():
+        cli = LightningCLI(Model, Data, args=["fit", "--config", "run.yaml"], seed_everything_default=0)
+    reference = Model()
     fit(reference, adaptation(losses=[CDAN(mapping="random", distribution="bernoulli")], prior=PRIOR, optimizer=None))
     assert_same_weights(cli.model, reference)
 
@@ -225,7 +228,8 @@ def test_the_tuner_leaves_the_run_as_it_would_have_been():
     Tuner(trainer).lr_find(model, datamodule=data, num_training=25, update_attr=False)
     Tuner(trainer).scale_batch_size(model, datamodule=data, max_trials=2)
     data.batch_size = 12
-    trainer.fit(model, datamodule=data)
+    with without_verdicts():
+        trainer.fit(model, datamodule=data)
     fit(reference, adaptation())
     assert_same_weights(model, reference)
 

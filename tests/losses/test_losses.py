@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, Domain, NeighborAgreement
+from lightning_ctc._batches import tensors
 from tests.helpers import (
     CLASSES,
     FEATURES,
@@ -403,3 +405,17 @@ def test_a_subclass_overrides_one_method():
 def test_bad_use_names_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(*domains())
+
+
+def test_parameters_that_appear_only_when_state_is_loaded_are_named():
+    with pytest.warns(UserWarning, match="never train them. Pass `num_features=`"):
+        DANN().load_state_dict(DANN(**SIZES).state_dict())
+
+
+@pytest.mark.parametrize("estimator", ["mmd", "mlls"])
+def test_state_from_another_device_moves_to_the_losss(estimator):
+    stored, loss = warmed(CIC(estimator=estimator, **SIZES)), CIC(estimator=estimator, **SIZES).to("meta")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*meta parameter")
+        loss.running.estimator.load_state_dict(stored.running.estimator.state_dict())
+    assert {x.device.type for x in tensors(loss.running.estimator.metric_state)} == {"meta"}

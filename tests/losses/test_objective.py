@@ -17,7 +17,7 @@ from tests.helpers import CLASSES, FEATURES, LOSSES, domains
 def test_a_step_reads_no_value_back(name, prior):
     """A meta tensor has no values, so whatever would wait for a GPU fails on it."""
     recipe = Recipe.resolve(name and [LOSSES[name]()], prior, False, Multiclass(CLASSES), None)
-    learner = Learner(recipe, FEATURES, CLASSES, None, torch.zeros(()))
+    learner = Learner(recipe, FEATURES, CLASSES, torch.nn.Linear(FEATURES, CLASSES, device="meta"), torch.zeros(()))
     learner.to("meta")
     source, target = (Domain(*(x if x is None else x.to("meta") for x in d)) for d in domains(dtype=torch.float32))
     leaves = [x.requires_grad_() for x in target[:2]]

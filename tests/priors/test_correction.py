@@ -33,3 +33,20 @@ def test_correction_warns_on_weak_evidence_and_names_missing_classes():
         PriorCorrection.from_logits(torch.randn(30, 3), torch.arange(30) % 3, torch.randn(30, 3))
     with pytest.raises(ValueError, match=r"lack the classes \[2\]"):
         PriorCorrection.from_model(Model(), loader(*blobs([9, 9])), loader(blobs([9])[0]))
+
+
+@pytest.mark.parametrize("estimator", ["mlls", "bbse", "rlls", "mmd"])
+def test_a_model_that_predicts_one_class_gives_the_source_prior_and_no_confidence(estimator):
+    logits, labels = torch.tensor([50.0, 0, 0]).expand(90, 3), torch.arange(90) % 3
+    with pytest.warns(UserWarning, match="unreliable"):
+        correction = PriorCorrection.from_logits(logits, labels, logits, estimator=estimator)
+    torch.testing.assert_close(correction.target_prior, torch.ones(3) / 3)
+    assert correction.interval.tolist() == [[0, 1]] * 3
+
+
+def test_probabilities_in_place_of_logits_are_named():
+    labels = torch.arange(200) % 2
+    shares = (4 * labels - 2 + torch.randn(200)).sigmoid()
+    with pytest.warns(UserWarning) as caught:
+        assert PriorCorrection.from_logits(shares, labels, shares[:50]).target_prior.isfinite().all()
+    assert "before the sigmoid" in str(caught[0].message)

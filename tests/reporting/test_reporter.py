@@ -12,9 +12,12 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from torch import nn
 
-from lightning_ctc import CDAN, CIC, DANN, AdaptationLoss, DomainAdaptation, LossMonitor
+from lightning_ctc import CDAN, CIC, DANN, MMD, AdaptationLoss, Domain, DomainAdaptation, LossMonitor
+from lightning_ctc.reporting.history import History
 from tests.helpers import ROOT, Adam, HandWritten, Model, assert_same_weights, blobs, fit, loader, target_loader
 
 PLOTS = {f"adapt/plots/{name}" for name in ("prior", "prior_over_time", "embedding", "losses")}
@@ -145,3 +148,57 @@ if trainer.is_global_zero:
     assert len(list(run.glob("files/media/images/**/*.png"))) == 4
     (table,) = run.glob("files/media/table/**/*.json")
     assert [row[2] for row in json.loads(table.read_text())["data"]] == pytest.approx(torch.load("prior.pt").tolist())
+
+
+def test_the_history_keeps_copies_and_not_the_tokens_behind_them():
+    history, tokens = History(), torch.randn(12, 197, 8)
+    history.add(0, {}, None, Domain(tokens[:, 0]), Domain(tokens[:, 0], tokens[:, 1, :3]))
+    expected = tokens[:, 0].clone()
+    tokens.zero_()
+    assert torch.equal(history.recent[0][0], expected)
+    assert all(x.untyped_storage().nbytes() == 4 * x.numel() for x in (*history.early[0], *history.recent[0]))
+
+
+def test_two_losses_of_one_class_are_both_logged():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.narrow = MMD(bandwidth=9.0), MMD(bandwidth=0.5)
+
+        def forward(self, *args, **options):
+            return self.wide(*args, **options) + self.narrow(*args, **options)
+
+    model = HandWritten(Twice())
+    logged = fit(model, LossMonitor()).callback_metrics
+    assert (
+        logged["adapt/mmd"] == model.align.wide.terms["mmd"] != logged["adapt/mmd_1"] == model.align.narrow.terms["mmd"]
+    )
+
+
+def test_a_loss_that_no_optimizer_holds_is_named():
+    model = HandWritten(DANN(num_features=8, num_classes=3))
+    model.configure_optimizers = lambda: torch.optim.SGD(model.backbone.parameters(), 0.1)
+    with pytest.warns(UserWarning, match="No optimizer holds the parameters of DANN"):
+        fit(model, LossMonitor())
+
+
+@pytest.mark.parametrize("key", ["adapt/mmd", "adapt/prior/0", "adapt/information"])
+def test_a_checkpoint_that_monitors_between_epochs_sees_each_steps_own_value(key):
+    best = ModelCheckpoint(monitor=key, save_top_k=-1, every_n_train_steps=11)
+    adapt = DomainAdaptation(loader(blobs([40, 30, 20], shift=1, seed=1)[0]), losses=[MMD()])
+    source = loader(*blobs([200] * 3), shuffle=True)
+    fit(Model(), adapt, best, source=source, max_steps=44, enable_checkpointing=True)
+    assert len({float(score) for score in best.best_k_models.values()}) == 4
+
+
+def test_a_score_that_an_epoch_did_not_compute_is_absent():
+    class Validating(Model):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0])
+
+        def on_train_epoch_end(self):
+            present.append("adapt/weighted_accuracy" in self.trainer.callback_metrics)
+
+    present, adapt = [], DomainAdaptation(target_loader())
+    fit(Validating(), adapt, validation=loader(*blobs([4] * 3)), max_epochs=4, check_val_every_n_epoch=2)
+    assert present == [False, True, False, True]

@@ -302,3 +302,24 @@ def test_a_hugging_face_classifier_adapts_without_edits():
     batch = collate(target)
     assert (model.eval().net(**batch).logits.argmax(1) == batch["labels"]).float().mean() > 0.95
     assert adapt.target_prior[0].item() == pytest.approx(0.75, abs=0.07)
+
+
+def test_a_compiled_model_that_computes_its_own_loss_stays_one_graph():
+    class OwnLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            plain = Model()
+            self.model = nn.Sequential(plain.backbone, plain.head)
+
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(self.model(x), labels)}
+
+    class Text(Wrapped):
+        def training_step(self, batch, batch_idx):
+            return self.net(*batch)["loss"]
+
+    torch.compiler.reset()
+    net, reference = OwnLoss(), OwnLoss()
+    for model in (torch.compile(net, backend="aot_eager", fullgraph=True), reference):
+        fit(Text(model), DomainAdaptation(target_loader(10), losses=[CIC()]))
+    assert_same_weights(net, reference, atol=1e-7)

@@ -1,0 +1,128 @@
+"""Accuracy, harm and the prior's intervals on nine families of real data, each under four conditions.
+
+    python recipes/wide_benchmark.py DATA defaults --seeds 0 1 2
+    python recipes/wide_benchmark.py DATA cic mcc --families reviews gas --record runs/wide.jsonl
+
+A cell is one pair under one condition, averaged over the seeds. docs/results.md describes DATA. Target labels only
+score the result.
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from shift_benchmark import Batches, Network
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from wide_data import CONDITIONS, FAMILIES, make_pair
+
+from lightning_ctc import CDAN, CIC, CTC, MCC, DomainAdaptation
+
+#: A cell is harmed when it ends more than this many points below no adaptation.
+HARM = 3
+
+#: Each gives the callback's options.
+METHODS: dict[str, Callable[[], dict[str, Any]]] = {
+    "defaults": dict,
+    "cic": lambda: {"losses": [CIC()]},
+    "ctc": lambda: {"losses": [CTC()]},
+    "cdan_uniform": lambda: {"losses": [CDAN(mapping="random", distribution="uniform")]},
+    "cdan_gaussian": lambda: {"losses": [CDAN(mapping="random", distribution="gaussian")]},
+    "cdan_bernoulli": lambda: {"losses": [CDAN(mapping="random", distribution="bernoulli")]},
+    "mcc": lambda: {"losses": [MCC()]},
+}
+
+
+class FamilyNetwork(Network):
+    def __init__(self, layers: list[nn.Module], classes: int, steps: int) -> None:
+        L.LightningModule.__init__(self)
+        self.layers, self.steps = nn.Sequential(*layers, nn.Linear(64, classes)), steps
+
+
+def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int) -> dict[str, Any]:
+    family = FAMILIES[name]
+    source, target = make_pair(root, family, pair, condition, seed)
+    rows, truth = target.tensors
+    classes = 1 + int(max(source.tensors[1].max(), truth.max()))
+    torch.manual_seed(seed)
+    model = FamilyNetwork(family.layers(rows[0]), classes, family.steps)
+    adapt = None if method == "none" else DomainAdaptation(TensorDataset(rows), batch_size=64, **METHODS[method]())
+    L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(
+        model, DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
+    )
+    with torch.no_grad():
+        predicted = model.eval().layers(rows).softmax(1)
+    shares, prior = (labels.bincount(minlength=classes) / len(labels) for labels in (truth, source.tensors[1]))
+    scores = {
+        "accuracy": 100 * (predicted.argmax(1) == truth).float().mean(),
+        "Brier": (predicted - F.one_hot(truth, classes)).square().sum(1).mean(),
+        "prior L1": ((prior if adapt is None else adapt.target_prior) - shares).abs().sum(),
+    }
+    if adapt is not None:
+        lower, upper = adapt.target_prior_interval.T
+        scores |= {"covered": ((lower <= shares) & (shares <= upper)).float().mean(), "width": (upper - lower).mean()}
+    return {key: float(value) for key, value in scores.items()}
+
+
+def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells: list[Any], seeds: list[int]) -> None:
+    """Families count alike in every mean."""
+
+    def of_cell(score: str, cell: tuple[str, str, str], of: str = method) -> float:
+        return np.mean([results[of, *cell, seed].get(score, np.nan) for seed in seeds])
+
+    def table(score: str, of: str = method) -> np.ndarray:
+        groups = [[[cell for cell in cells if cell[::2] == (name, kind)] for kind in CONDITIONS] for name in names]
+        return np.array([[np.mean([of_cell(score, cell, of) for cell in group]) for group in row] for row in groups])
+
+    names = list(dict.fromkeys(cell[0] for cell in cells))
+    ours, none, covered = table("accuracy"), table("accuracy", "none"), table("covered")
+    print(f"\n{method:16}", *(f"{condition:>14}" for condition in (*CONDITIONS, "covered")))
+    for name, *rows in (*zip(names, ours, none, covered, strict=True), ("mean", ours.mean(0), none.mean(0), covered)):
+        print(
+            f"{name:16}", *(f"{a:7.1f} ({b:4.1f})" for a, b in zip(*rows[:2], strict=True)), f"{rows[2].mean():14.0%}"
+        )
+    changes = np.array([of_cell("accuracy", cell) - of_cell("accuracy", cell, "none") for cell in cells])
+    means = [f"{key} {table(key).mean():.3f} ({table(key, 'none').mean():.3f})" for key in ("prior L1", "Brier")]
+    print(f"accuracy {ours.mean():.1f} ({none.mean():.1f}), gain {(ours - none).mean():+.1f}", *means, sep=", ")
+    print(f"{(changes < -HARM).sum()} of {len(cells)} cells harmed, worst change {changes.min():+.1f}")
+    print("interval width by condition:", *(f"{width:.2f}" for width in table("width").mean(0)), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("methods", nargs="+", choices=["none", *METHODS])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--record", type=Path, help="a file that keeps each run's scores; those in it are not rerun")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+
+    record = options.record
+    lines = record.read_text(encoding="utf-8").splitlines() if record and record.exists() else []
+    results = {tuple(key): scores for key, scores in map(json.loads, lines)}
+    pairs = [(name, pair) for name in options.families for pair in FAMILIES[name].pairs.split()]
+    cells = [(*pair, condition) for pair in pairs for condition in CONDITIONS]
+    for method in options.methods:
+        for name, seed, cell in itertools.product(("none", method), options.seeds, cells):
+            if (key := (name, *cell, seed)) not in results:
+                results[key] = run(options.data, *key)
+                if record:
+                    with record.open("a", encoding="utf-8") as file:
+                        print(json.dumps([key, results[key]]), file=file)
+        summarize(method, results, cells, options.seeds)
+
+
+if __name__ == "__main__":
+    main()
