@@ -3,6 +3,7 @@
 from lightning_ctc import functional, metrics, priors
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
 from lightning_ctc.callbacks.loss_monitor import LossMonitor
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.domain import Domain
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.cdan import CDAN
@@ -28,6 +29,7 @@ __all__ = [
     "MMD",
     "AdaptationLoss",
     "Context",
+    "Diagnosis",
     "Discriminator",
     "Domain",
     "DomainAdaptation",

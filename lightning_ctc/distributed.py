@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,8 @@ from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import scale_gradient
 
 __all__: list[str] = []
+
+T = TypeVar("T")
 
 _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
@@ -27,6 +29,18 @@ class Shard(NamedTuple):
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def gather_objects(value: T) -> list[T]:
+    """Every rank's value. It is pickled, so this is for the few moments of a run that may be slow."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
@@ -53,7 +67,7 @@ def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shar
     ranks = world_size()
     if ranks == 1:
         return source, target, None
-    rank = dist.get_rank()
+    own = rank()
     counts = _exchange_counts([len(source.features), len(target.features)])
     fields = {
         (side, i): x for side, domain in enumerate((source, target)) for i, x in enumerate(domain) if x is not None
@@ -70,13 +84,13 @@ def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shar
     for position, ((side, i), x) in enumerate(fields.items()):
         parts = [pieces[r][position].view(counts[r][side], *x.shape[1:]).to(x.dtype) for r in range(ranks)]
         # DDP will divide by the number of ranks, and only this rank can send gradient into these rows.
-        parts[rank] = scale_gradient(x, ranks)
+        parts[own] = scale_gradient(x, ranks)
         gathered[side][i] = torch.cat(parts)
 
-    source_start = sum(rows[0] for rows in counts[:rank])
-    target_start = sum(rows[0] for rows in counts) + sum(rows[1] for rows in counts[:rank])
+    source_start = sum(rows[0] for rows in counts[:own])
+    target_start = sum(rows[0] for rows in counts) + sum(rows[1] for rows in counts[:own])
     shard = Shard(
-        slice(source_start, source_start + counts[rank][0]), slice(target_start, target_start + counts[rank][1])
+        slice(source_start, source_start + counts[own][0]), slice(target_start, target_start + counts[own][1])
     )
     return Domain(*gathered[0]), Domain(*gathered[1]), shard
 

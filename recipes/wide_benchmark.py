@@ -11,10 +11,12 @@ import argparse
 import itertools
 import json
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -26,13 +28,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from wide_data import CONDITIONS, FAMILIES, make_pair
 
 from lightning_ctc import CDAN, CIC, CTC, MCC, DomainAdaptation
+from lightning_ctc.engine import rules
 
 #: A cell is harmed when it ends more than this many points below no adaptation.
 HARM = 3
 
 #: Each gives the callback's options.
 METHODS: dict[str, Callable[[], dict[str, Any]]] = {
-    "defaults": dict,
     "cic": lambda: {"losses": [CIC()]},
     "ctc": lambda: {"losses": [CTC()]},
     "cdan_uniform": lambda: {"losses": [CDAN(mapping="random", distribution="uniform")]},
@@ -40,6 +42,36 @@ METHODS: dict[str, Callable[[], dict[str, Any]]] = {
     "cdan_bernoulli": lambda: {"losses": [CDAN(mapping="random", distribution="bernoulli")]},
     "mcc": lambda: {"losses": [MCC()]},
 }
+
+#: The defaults with a part added or taken out. Each gives the names in the library's private rules to replace.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "prior_only": {"MOST_OVERLAP": -1},
+    "no_residual": {"MOST_RESIDUAL": -math.inf},
+    "no_overlap": {"MOST_OVERLAP": math.inf},
+    "no_refine": {"LEAST_CUT": -1},
+}
+
+
+def changed_losses(without: str = "", more: Callable[[], list[Any]] = list) -> dict[str, Any]:
+    def losses_for(*arguments: Any, usual: Any = rules.losses_for) -> list[Any]:
+        losses = usual(*arguments)
+        return losses and [loss for loss in losses if type(loss).__name__ != without] + more()
+
+    return {"losses_for": losses_for}
+
+
+VARIANTS |= {
+    "no_mcc": changed_losses("MCC"),
+    "no_neighbors": changed_losses("NeighborAgreement"),
+    "no_clusters": changed_losses("ClusterAgreement"),
+    "with_cic": changed_losses(more=lambda: [CIC(weight=5.0, delay=0.3)]),
+}
+METHODS |= dict.fromkeys(VARIANTS, dict)
+#: Under these actions of the defaults, a variant trains exactly as they do, so their run stands for it.
+SAME_AS_DEFAULTS = {"no_residual": ("sharpen", "refine"), "no_overlap": ("balance", "sharpen", "refine")}
+SAME_AS_DEFAULTS |= {"no_refine": ("balance", "correct", "sharpen"), "no_mcc": ("balance", "correct", "refine")}
+SAME_AS_DEFAULTS |= dict.fromkeys(("prior_only", "no_neighbors", "no_clusters", "with_cic"), ("balance", "correct"))
 
 
 class FamilyNetwork(Network):
@@ -56,9 +88,9 @@ def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int
     torch.manual_seed(seed)
     model = FamilyNetwork(family.layers(rows[0]), classes, family.steps)
     adapt = None if method == "none" else DomainAdaptation(TensorDataset(rows), batch_size=64, **METHODS[method]())
-    L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(
-        model, DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
-    )
+    loader = DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
+    with mock.patch.dict(vars(rules), VARIANTS.get(method, {})):
+        L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, loader)
     with torch.no_grad():
         predicted = model.eval().layers(rows).softmax(1)
     shares, prior = (labels.bincount(minlength=classes) / len(labels) for labels in (truth, source.tensors[1]))
@@ -70,14 +102,16 @@ def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int
     if adapt is not None:
         lower, upper = adapt.target_prior_interval.T
         scores |= {"covered": ((lower <= shares) & (shares <= upper)).float().mean(), "width": (upper - lower).mean()}
-    return {key: float(value) for key, value in scores.items()}
+    found = None if adapt is None else adapt.diagnosis
+    action = found and (found.shift if found.shift == "balance" else found.action)
+    return {key: float(value) for key, value in scores.items()} | {"action": action}
 
 
 def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells: list[Any], seeds: list[int]) -> None:
     """Families count alike in every mean."""
 
     def of_cell(score: str, cell: tuple[str, str, str], of: str = method) -> float:
-        return np.mean([results[of, *cell, seed].get(score, np.nan) for seed in seeds])
+        return np.mean([results[(of, *cell, seed)].get(score, np.nan) for seed in seeds])
 
     def table(score: str, of: str = method) -> np.ndarray:
         groups = [[[cell for cell in cells if cell[::2] == (name, kind)] for kind in CONDITIONS] for name in names]
@@ -117,7 +151,9 @@ def main() -> None:
     for method in options.methods:
         for name, seed, cell in itertools.product(("none", method), options.seeds, cells):
             if (key := (name, *cell, seed)) not in results:
-                results[key] = run(options.data, *key)
+                usual = results.get(("defaults", *cell, seed), {})
+                is_same = usual.get("action") in SAME_AS_DEFAULTS.get(name, ())
+                results[key] = usual if is_same else run(options.data, *key)
                 if record:
                     with record.open("a", encoding="utf-8") as file:
                         print(json.dumps([key, results[key]]), file=file)

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation, distributed
+from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.priors import BBSE, MLLS
 from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows, without_verdicts
 
@@ -106,6 +107,18 @@ def composed_step():
     return in_callback(lambda: [CTC(), CDAN()], Composed)
 
 
+def diagnosed(shift):
+    """The ranks share out both samples, and must reach the decision, the losses and the bias of one process."""
+    (x, y), rows = blobs([40] * 3), blobs([80, 30, 10], shift=shift, seed=1)[0]
+    batches = [(mine(rows), mine(labels)) for rows, labels in zip(x.split(24), y.split(24), strict=True)]
+    source = loader(*map(torch.cat, zip(*batches, strict=True)), batch_size=24 // RANKS)
+    model, adapt = Model(), DomainAdaptation(loader(rows, batch_size=24 // RANKS), seed=0)
+    train(model, adapt, source=source, max_steps=20)
+    assert adapt.diagnosis.action == ("sharpen" if shift else "correct")
+    found = {"prior": adapt.target_prior, "interval": adapt.target_prior_interval, "residual": adapt.diagnosis.residual}
+    return {"model": model.state_dict(), **found}
+
+
 def resumed():
     """From the reference's checkpoint, so with another number of ranks."""
     model, adapt = Model(), DomainAdaptation(target(), losses=[CTC(), CDAN()], optimizer=sgd, seed=0)
@@ -143,7 +156,7 @@ def collectives():
             original = getattr(dist, name)
             stack.callback(setattr, dist, name, original)
             setattr(dist, name, lambda *args, original=original, **kwargs: made.append(1) or original(*args, **kwargs))
-        train(Counting(), DomainAdaptation(target()))
+        train(Counting(), DomainAdaptation(target(), losses=losses_for("sharpen", 24)))
     return counts[2] - counts[1]
 
 
@@ -164,7 +177,8 @@ def every_loss():
         results[f"alone {name}"] = alone(make)
         results[f"uneven alone {name}"] = alone(make, [9, 3])
     return results | {
-        "defaults": in_callback(lambda: None),
+        "corrected": diagnosed(0.0),
+        "sharpened": diagnosed(1.5),
         "reweighted": in_callback(lambda: [CDAN()], prior=[0.6, 0.3, 0.1], reweight=True),
         "manual": in_callback(lambda: [CTC(), CDAN()], Manual),
         "accumulated": in_callback(lambda: [CTC(), CDAN()], trainer={"accumulate_grad_batches": 2}),

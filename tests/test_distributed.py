@@ -49,7 +49,17 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [f"{way} {name}" for way in ("callback", "alone", "uneven alone") for name in LOSSES]
-    + ["defaults", "reweighted", "manual", "accumulated", "uneven callback", "resumed", "estimators", "composed"],
+    + [
+        "corrected",
+        "sharpened",
+        "reweighted",
+        "manual",
+        "accumulated",
+        "uneven callback",
+        "resumed",
+        "estimators",
+        "composed",
+    ],
 )
 def test_two_ranks_equal_one_process(two_ranks, case):
     reference, results = two_ranks
@@ -62,7 +72,7 @@ def test_two_ranks_equal_one_process(two_ranks, case):
 
 def test_a_default_step_makes_a_few_collectives(two_ranks):
     assert two_ranks[0]["collectives"] == 0
-    assert [result["collectives"] for result in two_ranks[1]] == [4, 4]
+    assert [result["collectives"] for result in two_ranks[1]] == [2, 2]
 
 
 def test_the_side_group_takes_the_strategys_timeout(two_ranks):

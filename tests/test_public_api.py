@@ -26,7 +26,7 @@ def describe(module):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
             yield from describe(value)
-        elif name == "Context":
+        elif name in ("Context", "Diagnosis"):
             yield from (f"{path}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
         else:
             yield path + signature(value)

@@ -1,5 +1,6 @@
 """Each script runs for a few steps, on data made here. The image configs are in test_cli.py."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.io
 
-from tests.helpers import ROOT, without_verdicts
+from tests.helpers import ROOT, blobs, without_verdicts
 
 
 @pytest.fixture
@@ -93,6 +94,19 @@ def test_the_shift_benchmark_compares_the_estimators_on_a_target_that_lacks_a_cl
     options = ["--tasks", "A>W", "--seeds", 0, "--imbalances", 1, "--absent", 1, "--estimators"]
     errors = numbers(r"(?:BBSE|RLLS|MLLS|KernelQP) ([\d.]+)", run("shift_benchmark.py", ".", "joint_batches", *options))
     assert len(errors) == 4 and max(errors) < 0.2
+
+
+def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs(run, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "recipes")
+    families = importlib.import_module("wide_data").FAMILIES
+    monkeypatch.setitem(families, "heart", families["heart"]._replace(pairs="one>other", steps=40))
+    Path("heart").mkdir()
+    for seed, name in enumerate(("one", "other")):
+        np.savez(f"heart/{name}", **dict(zip("xy", map(np.array, blobs([400] * 2, spread=3, seed=seed)), strict=True)))
+    arguments = ".", "defaults", "no_mcc", "--families", "heart", "--record", "runs.jsonl"
+    output = run("wide_benchmark.py", *arguments)
+    assert min(numbers(r"gain (\S+),", output)) > 5 and numbers(r"(\d+) of 4 cells harmed", output) == [0, 0]
+    assert run("wide_benchmark.py", *arguments) == output and len(Path("runs.jsonl").read_text().splitlines()) == 12
 
 
 def test_the_papers_experiments(run):

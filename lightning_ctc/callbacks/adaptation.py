@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_ctc._checks import check_count
 from lightning_ctc.callbacks.monitor import Monitor
 from lightning_ctc.data.stream import as_loader
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.engine.checkpoint import opened
 from lightning_ctc.engine.fit import Fit
 from lightning_ctc.engine.handoff import Handoff
@@ -30,7 +31,7 @@ class DomainAdaptation(Monitor):
     Args:
         target: A DataLoader, or a Dataset with ``batch_size``; ``None`` is the datamodule's ``target_dataloader()``.
             Labels in its batches are never used.
-        losses: ``None`` is the default recipe, and ``[]`` is none.
+        losses: ``None`` diagnoses the shift and acts on that; a list is used as it is, and ``[]`` only watches.
         prior: ``"auto"``, ``"mmd"``, ``"bbse"``, ``"rlls"``, ``"mlls"``, an estimator, the known class shares, or
             ``None`` for no prior.
         reweight: Whether the model's own loss is weighted by ``target_prior / source_prior``. ``"auto"`` is no.
@@ -93,8 +94,16 @@ class DomainAdaptation(Monitor):
         priors = self._priors()
         return None if priors is None else priors.interval()
 
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """What kind of shift was found, what was done, and why; ``None`` before the first step, or with your losses."""
+        return self._collected().diagnosis()
+
     def adjust_logits(self, logits: Tensor) -> Tensor:
-        """Move logits from the source's class balance to the target's. After ``reweight=True`` they already are."""
+        """Move logits from the source's class balance to the target's, unless the model already has that balance.
+
+        It has after ``reweight=True``, and when the default recipe has corrected the head's bias.
+        """
         return self._collected().adjust_logits(logits)
 
     @property
@@ -143,7 +152,7 @@ class DomainAdaptation(Monitor):
             self._reporter.record(trainer, pl_module, step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._fit.end_batch()
+        self._fit.end_epoch()
         super().on_train_epoch_end(trainer, pl_module)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -169,6 +178,7 @@ class DomainAdaptation(Monitor):
             super().on_validation_epoch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._fit.run.finish()
         self._results.close()
         self._handoff.send(trainer, self.state_dict())
         super().on_train_end(trainer, pl_module)

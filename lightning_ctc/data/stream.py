@@ -50,7 +50,7 @@ class TargetStream:
 
     def __init__(self, loader: DataLoader[Any], seed: int, rank: int, ranks: int, position: Position) -> None:
         self.position = position
-        self._loader, self.seed, self._rank, self._ranks = loader, seed, rank, ranks
+        self.loader, self.seed, self._rank, self._ranks = loader, seed, rank, ranks
         self._batches = self._iterate() if isinstance(loader.dataset, IterableDataset) else self._index()
         # Saving numpy's and Python's generators costs more than fetching plain tensors, which cannot use them.
         self._torch_only = (
@@ -79,7 +79,7 @@ class TargetStream:
         self._batches = iter(())
 
     def _index(self) -> Iterator[tuple[Any, Position]]:
-        loader = self._loader
+        loader = self.loader
         if self._torch_only and loader.batch_sampler is not None:
             # One indexing operation, where a loader would take each row apart and stack them again.
             for rows, position in self._deal_indices():
@@ -107,7 +107,7 @@ class TargetStream:
             yield batch, positions.popleft()
 
     def _deal_indices(self) -> Iterator[tuple[Any, Position]]:
-        loader, (first_pass, used) = self._loader, self.position
+        loader, (first_pass, used) = self.loader, self.position
         sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
         # A DistributedSampler has already picked this rank's rows.
         rank, ranks = (0, 1) if isinstance(sampler, DistributedSampler) else (self._rank, self._ranks)
@@ -152,8 +152,8 @@ class TargetStream:
     def _iterate(self) -> Iterator[tuple[Any, Position]]:
         first_pass, used = self.position
         for pass_index in itertools.count(first_pass):
-            if hasattr(self._loader.dataset, "set_epoch"):
-                self._loader.dataset.set_epoch(pass_index)
+            if hasattr(self.loader.dataset, "set_epoch"):
+                self.loader.dataset.set_epoch(pass_index)
             count = 0
             for count, batch in enumerate(self._one_pass(pass_index), 1):
                 # The turns rotate, so that a dataset which shards itself still shows each rank all of its rows.
@@ -171,7 +171,7 @@ class TargetStream:
         batches = None
         for index in itertools.count():
             with seeded(derive_seed(self.seed, pass_index, index)):
-                batches = iter(self._loader) if batches is None else batches
+                batches = iter(self.loader) if batches is None else batches
                 batch = next(batches, None)
             if batch is None:
                 return

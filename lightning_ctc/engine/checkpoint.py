@@ -10,7 +10,7 @@ from typing import Any, TypedDict, TypeVar, cast
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 
 T = TypeVar("T")
 
@@ -29,6 +29,10 @@ class RecipeState(TypedDict):
     estimator: Named | None
     known_prior: Tensor | None
     reweight: bool
+    #: Whether the shift is diagnosed. With the defaults, ``losses`` are then those chosen so far.
+    diagnoses: bool
+    #: Whether the prior is estimated again at the end, from the final model.
+    reestimates: bool
 
 
 class PriorsState(TypedDict):
@@ -37,6 +41,16 @@ class PriorsState(TypedDict):
     source: Tensor
     target: Tensor | None
     margin: Tensor | None
+    bounds: Tensor | None
+
+
+class EndingState(TypedDict):
+    """What was done when training ended. A run that goes on puts ``bias`` back in place of ``corrected_bias``."""
+
+    prior: Tensor | None
+    bounds: Tensor | None
+    bias: Tensor | None
+    corrected_bias: Tensor | None
 
 
 class RunState(TypedDict):
@@ -56,6 +70,9 @@ class RunState(TypedDict):
     #: ``optimizer`` and ``scheduler`` of the losses' own parameters.
     optimizer: dict[str, Any] | None
     priors: PriorsState
+    #: The fields of a ``Diagnosis``.
+    diagnosis: dict[str, Any] | None
+    ending: EndingState | None
 
 
 class HistoryState(TypedDict):
@@ -80,8 +97,16 @@ class CallbackState(MonitorState, RunState):
     """All of ``checkpoint["callbacks"]["DomainAdaptation"]``."""
 
 
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Such a run was never diagnosed, and goes on with the losses that it began with."""
+    if "recipe" not in state:
+        return state
+    recipe = state["recipe"] | {"diagnoses": False, "reestimates": False}
+    return state | {"recipe": recipe, "priors": state["priors"] | {"bounds": None}, "diagnosis": None, "ending": None}
+
+
 #: For each older format, what turns it into the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_format_1}
 
 
 def opened(stored: Mapping[str, Any], owner: str) -> CallbackState:

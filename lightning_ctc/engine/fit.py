@@ -55,7 +55,16 @@ class Fit:
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._convert = trainer.precision_plugin.convert_input
         host = lightning_host(trainer, model, self._convert)
-        self.run = Run(options, model, host, stream, model.device, on_cpu(saved), skips_overflows=has_scaler)
+        self.run = Run(
+            options,
+            model,
+            host,
+            lambda: trainer.train_dataloader,
+            stream,
+            model.device,
+            on_cpu(saved),
+            skips_overflows=has_scaler,
+        )
         # No hook sees a batch before the transfer hooks change it. This is the last call that does.
         self._lasting.set(trainer.precision_plugin, "convert_input", self._receive)
         self._guard = SavingGuard(trainer, model, self.run.check)
@@ -79,6 +88,14 @@ class Fit:
             return self.run.training_step(lambda inputs: step(inputs, *args, **kwargs), batch, done, drive)
 
         self._patches.set(self._model, "training_step", adapted_step)
+
+    def end_epoch(self) -> None:
+        """If this is the last, finish now, so that its checkpoint holds the model that ``fit`` returns."""
+        self.end_batch()
+        trainer = self._trainer
+        is_last = trainer.current_epoch + 1 == trainer.max_epochs or 0 <= trainer.max_steps <= trainer.global_step
+        if is_last or trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False):
+            self.run.finish()
 
     def step_optimizer(self, model_optimizer: torch.optim.Optimizer) -> None:
         if self.run.optimizer is not None:
@@ -126,6 +143,8 @@ class Fit:
     def _receive(self, batch: Any) -> Any:
         batch = self._convert(batch)
         if self._trainer.training and batch is not None:
+            if self.run.pilot.ending is not None:
+                self.run.pilot.go_on(self.run.head)
             self.run.receive(batch)
         return batch
 

@@ -32,7 +32,7 @@ def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> H
         for config in trainer.lr_scheduler_configs:
             patches.set(config.scheduler, "step", stand_in)
 
-    return Host(transfer, silence)
+    return Host(transfer, silence, trainer.precision_plugin.train_step_context)
 
 
 class _Absorbing:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.functional._labels import as_prior
-from lightning_ctc.losses.base import as_part, chosen_estimator, set_sizes
+from lightning_ctc.losses.base import AdaptationLoss, as_part, chosen_estimator, set_sizes
 from lightning_ctc.losses.objective import Objective
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.priors.running import Priors, RunningPrior
@@ -50,6 +50,13 @@ class Learner(FullPrecisionModule):
         """The head that projections are folded into. A pruned or normalised weight is computed anew on each call."""
         head = self._head[0]
         return head if self._projections and head is not None and isinstance(head.weight, nn.Parameter) else None
+
+    def add_losses(self, losses: list[AdaptationLoss]) -> None:
+        """Those that a diagnosis chose, which have no parameters."""
+        for loss in losses:
+            set_sizes(loss, self.num_features, len(self.running.estimate), self.running.estimate)
+        self.recipe.losses += losses
+        self.losses.extend(losses)
 
     def objective(self) -> Objective:
         parts = [

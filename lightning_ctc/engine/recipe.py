@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_ctc.engine.checkpoint import Named, RecipeState
 from lightning_ctc.losses.base import AdaptationLoss, chosen_estimator, options_of
 from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.clusters import ClusterAgreement
 from lightning_ctc.losses.mcc import MCC
 from lightning_ctc.losses.neighbors import NeighborAgreement
 from lightning_ctc.priors.base import PriorEstimator, estimator_options
@@ -17,22 +18,22 @@ from lightning_ctc.priors.running import ESTIMATORS
 from lightning_ctc.tasks.base import Task
 
 #: Every loss that a default recipe has ever named. Old checkpoints rebuild from it, so entries are never removed.
-_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {loss.__name__: loss for loss in (CIC, MCC, NeighborAgreement)}
-
-
-def default_losses(task: Task) -> list[AdaptationLoss]:
-    if not task.has_logits:
-        return [CIC()]
-    return [MCC(temperature=2.3, memory=0.9), NeighborAgreement(), CIC(weight=5.0, delay=0.3)]
+_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {
+    loss.__name__: loss for loss in (CIC, ClusterAgreement, MCC, NeighborAgreement)
+}
 
 
 @dataclass
 class Recipe:
+    """The default one starts with no losses, and gets them from the diagnosis."""
+
     losses: list[AdaptationLoss]
     estimator: PriorEstimator | None
     known_prior: Tensor | None
     reweight: bool
     is_default: bool
+    diagnoses: bool
+    reestimates: bool
 
     @classmethod
     def resolve(
@@ -44,10 +45,10 @@ class Recipe:
         saved: RecipeState | None,
     ) -> "Recipe":
         """Fill in what the user left open: from the checkpoint when resuming, and from the defaults otherwise."""
-        is_default = losses is None
+        is_default, is_auto = losses is None, isinstance(prior, str) and prior == "auto"
         if losses is None:
-            losses = _rebuild(saved["losses"]) if saved and saved["is_default"] else default_losses(task)
-        if isinstance(prior, str) and prior == "auto":
+            losses = _rebuild(saved["losses"]) if saved and saved["is_default"] else []
+        if is_auto:
             if saved is None:
                 chosen = [estimator for estimator in map(chosen_estimator, losses) if estimator is not None]
                 prior = copy.deepcopy(chosen[0]) if chosen else "bbse" if task.has_logits else "mmd"
@@ -61,12 +62,16 @@ class Recipe:
             ESTIMATORS[prior]() if isinstance(prior, str) else prior if isinstance(prior, PriorEstimator) else None
         )
         known = prior if isinstance(prior, Tensor) else None
-        recipe = cls(list(losses), estimator, known, bool(reweight), is_default)
-        if saved is not None and _outline(recipe.describe()) != _outline(saved):
+        diagnoses = is_default or (is_auto and not losses and task.has_logits)
+        diagnoses = diagnoses and (saved is None or saved["diagnoses"])
+        reestimates = diagnoses and is_auto and (saved is None or saved["reestimates"])
+        recipe = cls(list(losses), estimator, known, bool(reweight), is_default, diagnoses, reestimates)
+        wanted = "the defaults" if saved and is_default and not saved["is_default"] else _outline(recipe.describe())
+        if saved is not None and wanted != _outline(saved):
             raise ValueError(
-                f"The checkpoint was trained with {_outline(saved)}, but this callback has"
-                f" {_outline(recipe.describe())}. Pass the same `losses` and `prior` to resume; to change them, load"
-                " only the weights, with your class's `load_from_checkpoint`, and fit without `ckpt_path`."
+                f"The checkpoint was trained with {_outline(saved)}, but this callback has {wanted}. Pass the same"
+                " `losses` and `prior` to resume; to change them, load only the weights, with your class's"
+                " `load_from_checkpoint`, and fit without `ckpt_path`."
             )
         return recipe
 
@@ -86,6 +91,8 @@ class Recipe:
             "estimator": estimator,
             "known_prior": None if self.known_prior is None else self.known_prior.cpu(),
             "reweight": self.reweight,
+            "diagnoses": self.diagnoses,
+            "reestimates": self.reestimates,
         }
 
 

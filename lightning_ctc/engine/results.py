@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.engine.checkpoint import RunState, on_cpu
 from lightning_ctc.engine.fit import Fit
 from lightning_ctc.priors.correction import PriorCorrection
@@ -36,8 +37,13 @@ class Results:
 
     def priors(self) -> Priors | None:
         if self.fit is not None and self.fit.run.learner is not None:
-            return self.fit.run.learner.priors()
+            return self.fit.run.pilot.priors(self.fit.run.learner)
         return None if self.saved is None else Priors(**self.saved["priors"])
+
+    def diagnosis(self) -> Diagnosis | None:
+        if self.fit is not None:
+            return self.fit.run.pilot.diagnosis
+        return None if self.saved is None or self.saved["diagnosis"] is None else Diagnosis(**self.saved["diagnosis"])
 
     def config(self) -> dict[str, Any]:
         state = self.state()
@@ -55,7 +61,9 @@ class Results:
         }
 
     def adjust_logits(self, logits: Tensor) -> Tensor:
-        priors = self.priors()
-        if priors is None or priors.target is None or not TASKS[(config := self.config())["task"]].has_logits:
+        priors, state = self.priors(), self.state()
+        if state is None or priors is None or priors.target is None or not TASKS[state["task"]["kind"]].has_logits:
             raise RuntimeError("There is no class prior to adjust to: fit a classifier first, and not with prior=None.")
-        return logits if config["reweight"] else PriorCorrection(priors.source, priors.target).adjust_logits(logits)
+        if state["recipe"]["reweight"] or (state["ending"] is not None and state["ending"]["bias"] is not None):
+            return logits
+        return PriorCorrection(priors.source, priors.target).adjust_logits(logits)

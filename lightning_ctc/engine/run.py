@@ -12,13 +12,17 @@ from lightning_ctc._batches import find_labels
 from lightning_ctc._domains import detached, standardize
 from lightning_ctc._isolation import seeded
 from lightning_ctc.data.stream import TargetStream
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.distributed import copy_from_rank_zero, gather_domains
 from lightning_ctc.domain import Domain
+from lightning_ctc.engine import rules
 from lightning_ctc.engine.checkpoint import RunState
 from lightning_ctc.engine.learner import Learner
 from lightning_ctc.engine.loan import borrow, give_back
+from lightning_ctc.engine.looks import Looks
 from lightning_ctc.engine.optimizer import LossOptimizer
 from lightning_ctc.engine.options import Options
+from lightning_ctc.engine.pilot import Pilot
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.functional._labels import check_label_values, memberships
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
@@ -50,6 +54,7 @@ class Run:
     """``task`` and ``learner`` exist from the first step on, or at once when ``saved`` is given.
 
     Args:
+        source: Gives the source's loader, or ``None`` if that may not be sampled.
         skips_overflows: Whether a gradient scaler drops the steps that are not finite.
     """
 
@@ -58,6 +63,7 @@ class Run:
         options: Options,
         model: nn.Module,
         host: Host,
+        source: Callable[[], Any],
         stream: TargetStream,
         device: torch.device,
         saved: RunState | None,
@@ -79,14 +85,17 @@ class Run:
         if saved is not None and saved["head"] != FUNCTION:
             overrides = dataclasses.replace(overrides, head=overrides.head or saved["head"])
         policy = saved["batch_norm"] if saved and options.batch_norm == "auto" else options.batch_norm
-        self.tap = Tap(
-            model, overrides, host, policy, trains_on_target=options.losses is None or len(options.losses) > 0
-        )
+        has_losses = bool(options.losses) or bool(saved and saved["recipe"]["losses"])
+        self.tap = Tap(model, overrides, host, policy, trains_on_target=has_losses)
+        self._looks = Looks(source, lambda: self.stream.loader, stream.seed)
+        self.pilot = Pilot(self.tap, self._looks)
         if saved is not None:
             self._resume(saved)
 
     def receive(self, source_batch: Any) -> None:
         """Take the source's next batch as its loader gave it, and fetch the target's."""
+        if not self.options.losses:
+            self._looks.offer(source_batch)
         self.tap.receive(source_batch, next(self.stream))
 
     def training_step(
@@ -103,12 +112,16 @@ class Run:
                 source, target, shard = gather_domains(*standardize(*map(task.rows, domains)))
                 learner = self.learner or self._start(source.features)
                 objective = learner.objective()
-                outcome = objective.evaluate(source, target, shard, progress, mixed=self.tap.mixes_rows(source))
+                mixed = self.tap.mixes_rows(source)
+                outcome = objective.evaluate(source, target, shard, progress, mixed=mixed)
                 if learner.recipe.reweight:
                     self.tap.weigh_rows(domains[0], self._row_weights)
             self._faults.add(outcome.checks, outcome.terms)
             if is_free_to_read(source.features) or self._steps % CHECK_PERIOD == 0:
                 self.check()
+            self._looks.count(len(source.features))
+            if self.pilot.decide(learner, task, progress, mixed):
+                self._act_on_diagnosis(learner)
             terms = {"task_loss": task_loss.detach().float().mean()} | outcome.terms
             self._last = Step(terms, objective.prior(), detached(source), detached(target))
             self._healthy, self._steps = outcome.checks["features"], self._steps + 1
@@ -125,6 +138,13 @@ class Run:
         if last is not None and self.learner is not None:
             self.learner.fold_projections()
         return last
+
+    def finish(self) -> None:
+        """When training ends. ``pilot.go_on`` undoes it."""
+        if self.learner is not None and self.task is not None:
+            self.check()
+            with no_autocast(self._device):
+                self.pilot.finish(self.learner, self.task)
 
     def check(self) -> None:
         """Raise for a fault in any step since the last check. This waits for the accelerator."""
@@ -153,7 +173,7 @@ class Run:
 
     def state_dict(self, origin: tuple[int, float]) -> RunState:
         assert self.learner is not None and self.task is not None
-        priors = self.learner.priors()
+        priors, found = self.pilot.priors(self.learner), self.pilot.diagnosis
         return {
             "seed": self.stream.seed,
             "origin": origin,
@@ -165,7 +185,14 @@ class Run:
             "recipe": self.learner.recipe.describe(),
             "objective": dict(self.learner.state_dict()),
             "optimizer": None if self.optimizer is None else self.optimizer.state_dict(),
-            "priors": {"source": priors.source, "target": priors.target, "margin": priors.margin},
+            "priors": {
+                "source": priors.source,
+                "target": priors.target,
+                "margin": priors.margin,
+                "bounds": priors.bounds,
+            },
+            "diagnosis": None if found is None else dataclasses.asdict(found),
+            "ending": self.pilot.ending,
         }
 
     @property
@@ -178,6 +205,12 @@ class Run:
         check_label_values(task.encode(source.labels), task.num_classes)
         self.task = task
         return task
+
+    def _act_on_diagnosis(self, learner: Learner) -> None:
+        assert self.pilot.diagnosis is not None
+        if losses := rules.losses_for(self.pilot.diagnosis.action, self._looks.target_rows):
+            learner.add_losses(losses)
+            self.tap.start_training_on_target(chooses_policy=self.options.batch_norm == "auto")
 
     def _row_weights(self, labels: Tensor) -> Tensor:
         assert self.learner is not None and self.task is not None
@@ -196,6 +229,8 @@ class Run:
         self.task = TASKS[task.pop("kind")](**task)
         learner = self._build(saved["num_features"], saved["objective"]["running.estimate"].to(self._device), saved)
         learner.load_state_dict(saved["objective"])
+        self.pilot.diagnosis = None if saved["diagnosis"] is None else Diagnosis(**saved["diagnosis"])
+        self.pilot.ending = saved["ending"]
         for loss in learner.recipe.losses:
             if loss.ramp_steps is not None and not loss.calls:
                 # The first release did not count them in the callback.

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from lightning_ctc._batches import call_on_inputs, find_labels
 from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
+from lightning_ctc.functional._final_prior import centring_offsets
 from lightning_ctc.functional._label_shift import interval_around, prior_offsets, shrink
-from lightning_ctc.functional._labels import as_class_logits, as_prior
+from lightning_ctc.functional._labels import as_class_logits, as_prior, check_label_shape, memberships
 from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.priors.base import PriorEstimator, solve_locally
 from lightning_ctc.priors.running import as_estimator, distrust
@@ -38,6 +39,8 @@ class PriorCorrection:
     source_prior: Tensor
     target_prior: Tensor
     interval: Tensor | None = None
+    # For a model whose logits are not those of `source_prior`, as after training with class weights.
+    _centring: Tensor | None = field(default=None, kw_only=True, repr=False)
 
     @classmethod
     def from_logits(
@@ -66,7 +69,9 @@ class PriorCorrection:
         if reason := distrust(margin):
             warnings.warn(reason, stacklevel=2)
         estimate = shrink(raw, source_prior, margin)
-        return cls(source_prior.cpu(), estimate.cpu(), interval_around(estimate, margin).cpu())
+        classes = memberships(check_label_shape(source_labels, len(source), source.shape[1]), source.shape[1])
+        centring = _centring(source.detach().float(), classes.float(), source_prior.float())
+        return cls(source_prior.cpu(), estimate.cpu(), interval_around(estimate, margin).cpu(), _centring=centring)
 
     @classmethod
     def from_model(
@@ -114,7 +119,15 @@ class PriorCorrection:
         source = as_prior(self.source_prior)
         if max(width, 2) != len(source):
             raise ValueError(f"The prior has {len(source)} classes, but there are {width} logits a row.")
+        source = source if self._centring is None else normalize(source * (-self._centring).exp())
         return prior_offsets(as_prior(self.target_prior, len(source)), source, width)
+
+
+def _centring(logits: Tensor, classes: Tensor, source_prior: Tensor) -> Tensor | None:
+    """``None`` while the source's mean prediction is its prior, to within three standard errors."""
+    errors = (logits.softmax(1) - classes)[classes.sum(1) > 0]
+    is_off = errors.mean(0).abs() > 3 * (errors.square().mean(0) / len(errors)).sqrt()
+    return centring_offsets(logits, classes, source_prior).cpu() if is_off.any() else None
 
 
 def _look_like_probabilities(values: Tensor) -> bool:

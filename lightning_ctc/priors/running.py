@@ -123,11 +123,12 @@ class RunningPrior(FullPrecisionModule):
 
 
 class Priors(NamedTuple):
-    """On the CPU. ``margin`` is half of each share's interval, where the target's shares are estimated."""
+    """On the CPU. ``margin`` is half of each share's interval, by the running estimator; ``bounds`` replace it."""
 
     source: Tensor
     target: Tensor | None
     margin: Tensor | None
+    bounds: Tensor | None = None
 
     @classmethod
     def read(cls, running: RunningPrior, known: Tensor | None) -> "Priors":
@@ -136,4 +137,6 @@ class Priors(NamedTuple):
         return cls(running.source_prior.cpu(), *(part.cpu() for part in running.solve()))
 
     def interval(self) -> Tensor | None:
+        if self.bounds is not None:
+            return self.bounds.clone()
         return None if self.target is None or self.margin is None else interval_around(self.target, self.margin)

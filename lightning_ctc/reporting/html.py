@@ -13,7 +13,7 @@ from lightning_ctc.reporting.summary import Summary
 _SECTIONS = {
     "prior": (
         "Class balance",
-        "Whiskers are nominal 95% intervals. They cannot see mistakes that the model is sure of.",
+        "Whiskers are nominal 95% intervals. Where the inputs differ they are wide, and can still miss.",
     ),
     "prior_over_time": (
         "The estimate over time",
@@ -25,18 +25,23 @@ _SECTIONS = {
     ),
     "losses": ("Losses", "Terms before their weights. A discriminator's accuracy near 0.5 means aligned domains."),
 }
+_UNMEASURED = (
+    "Nothing here measures whether accuracy on the target rose. To find out, label a few target rows, and compare with"
+    " a run without adaptation."
+)
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin: 2rem 0 0 } img { width: 100% } .note { color: #566070; margin: .2rem 0 }
-.warning, .fine { padding: .6rem 1rem; border-left: 4px solid } .warning { background: #fff4e5; border-color: #ee7733 }
-.fine { background: #edf7ee; border-color: #228833 } table { border-collapse: collapse; width: 100% }
+.warning { padding: .6rem 1rem; border-left: 4px solid } .warning { background: #fff4e5; border-color: #ee7733 }
+table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1e7; overflow-wrap: anywhere }
 """
 
 
 def render_report(summary: Summary) -> str:
     parts = [f'<p class="warning">{escape(message)}</p>' for message in summary.warnings()]
-    parts = parts or ['<p class="fine">No warnings. Without target labels, that is not proof that accuracy rose.</p>']
+    found = [] if summary.diagnosis is None else [f"<p>{escape(summary.diagnosis.reason)}</p>"]
+    parts = [*found, *parts, f'<p class="note">{_UNMEASURED}</p>']
     for name, figure in figures(summary).items():
         title, note = _SECTIONS[name]
         parts.append(f'<h2>{title}</h2><p class="note">{note}</p><img alt="{title}" src="{_as_data_url(figure)}">')

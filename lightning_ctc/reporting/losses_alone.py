@@ -48,6 +48,9 @@ class LossesAlone:
         running = self._running()
         return None if running is None else Priors.read(running, None)
 
+    def diagnosis(self) -> None:
+        return None
+
     def config(self) -> dict[str, Any]:
         return {"losses": [{"name": type(loss).__name__, "options": options_of(loss)} for loss in self._losses]}
 

@@ -22,7 +22,7 @@ def figures(summary: Summary) -> dict[str, Any]:
     if priors is not None and priors.target is not None:
         shares = {"Source": priors.source, "Target": priors.target}
         made["prior"] = prior_bars(summary.class_names, shares, priors.interval())
-        if priors.margin is not None:
+        if priors.interval() is not None:
             made["prior_over_time"] = _prior_lines(summary, _most_changed(priors.source, priors.target, MOST_LINES))
     return made | {"embedding": _embedding(summary), "losses": _curves(summary)}
 

@@ -1,5 +1,6 @@
 """Keeps a run's history, and decides what goes to the loggers and when."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from lightning_ctc._files import replacing
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.engine.checkpoint import FORMAT, MonitorState, on_cpu
 from lightning_ctc.engine.run import Step
 from lightning_ctc.functional._predictions import entropy, information, neighborhood_density
@@ -31,6 +33,8 @@ class Subject(Protocol):
 
     def priors(self) -> Priors | None: ...
 
+    def diagnosis(self) -> Diagnosis | None: ...
+
     def config(self) -> dict[str, Any]: ...
 
 
@@ -43,8 +47,8 @@ class Reporter:
         if self._history.batches == 0:
             names = getattr(getattr(trainer.train_dataloader, "dataset", None), "classes", None)
             self._class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
-            if trainer.is_global_zero:
-                log_config(trainer.loggers, self._subject.config())
+        if self._history.batches == 0 or self._subject.diagnosis() != self._logged:
+            self._log_config(trainer)
         self._history.add(trainer.global_step, *step)
         watchers = _watchers(trainer)
         is_read = trainer.is_last_batch or trainer._logger_connector.should_update_logs
@@ -75,6 +79,8 @@ class Reporter:
 
     def end_training(self, trainer: Any) -> None:
         if self._history.batches and trainer.is_global_zero:
+            if self._subject.diagnosis() != self._logged:
+                self._log_config(trainer)
             summary = self.summary(None)
             for message in () if trainer.fast_dev_run else summary.warnings():
                 rank_zero_warn(message)
@@ -89,7 +95,9 @@ class Reporter:
             raise ValueError(f"`class_names` must name all {count} classes, but has {len(class_names)} names.")
         names = class_names or self._class_names or []
         names = [str(name) for name in (names if len(names) == count else range(count))]
-        return Summary(names, priors, History(self.state_dict()["history"]), self._subject.config())
+        return Summary(
+            names, priors, History(self.state_dict()["history"]), self._subject.config(), self._subject.diagnosis()
+        )
 
     def write_report(self, path: str | os.PathLike[str], class_names: Sequence[str] | None) -> None:
         page = render_report(self.summary(class_names))
@@ -102,8 +110,15 @@ class Reporter:
 
     def load_state_dict(self, state: MonitorState | None) -> None:
         """``None`` starts afresh."""
+        self._logged: Diagnosis | None = None
         self._history = History(None if state is None else state["history"])
         self._class_names = None if state is None else state["class_names"]
+
+    def _log_config(self, trainer: Any) -> None:
+        self._logged = self._subject.diagnosis()
+        if trainer.is_global_zero:
+            found = {} if self._logged is None else {"diagnosis": dataclasses.asdict(self._logged)}
+            log_config(trainer.loggers, self._subject.config() | found)
 
     def _scores(self, model: Any) -> dict[str, Any]:
         logits = self._history.target_logits()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.priors.running import Priors, distrust
 from lightning_ctc.reporting.history import History
 
@@ -14,6 +15,7 @@ COLLAPSED_SHARE = 0.3
 #: With so few classes that the share above cannot be reached: when one class takes more than this.
 COLLAPSED_TOP_SHARE = 0.98
 WINNING_ACCURACY = 0.9
+WIDEST_TRUSTED_INTERVAL = 0.5
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Summary:
     priors: Priors | None
     history: History
     config: dict[str, Any]
+    diagnosis: Diagnosis | None
 
     def curves(self) -> dict[str, tuple[list[int], list[float]]]:
         """Each term's steps and values."""
@@ -37,7 +40,7 @@ class Summary:
         """For each class its name, source share, target share and that share's bounds; ``None`` where unknown."""
         if self.priors is None:
             return []
-        source, target, _ = self.priors
+        source, target = self.priors.source, self.priors.target
         interval, unknown = self.priors.interval(), [None] * len(source)
         bounds = [unknown, unknown] if interval is None else interval.T.tolist()
         columns = [self.class_names, source.tolist(), unknown if target is None else target.tolist(), *bounds]
@@ -55,9 +58,23 @@ class Summary:
         return result
 
     def warnings(self) -> list[str]:
-        margin = None if self.priors is None else self.priors.margin
-        found = [None if margin is None else distrust(margin), self._collapse(), self._winning_discriminator()]
+        found = [self._unreliable_prior(), self._collapse(), self._winning_discriminator()]
         return [message for message in found if message]
+
+    def _unreliable_prior(self) -> str | None:
+        interval = None if self.priors is None else self.priors.interval()
+        if self.priors is None or interval is None:
+            return None
+        if self.priors.margin is not None:
+            return distrust(self.priors.margin)
+        width = float(interval.diff().mean())
+        if width <= WIDEST_TRUSTED_INTERVAL:
+            return None
+        return (
+            f"The estimated target prior is unreliable: its intervals are {width:.2f} wide on average. Either there are"
+            " few target rows, or the inputs differ in a way that can pass for another class balance. Pass the prior if"
+            " you know it."
+        )
 
     def _collapse(self) -> str | None:
         logits = self.history.target_logits()
@@ -65,7 +82,9 @@ class Summary:
             return None
         shares = logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
         expected = (
-            self.priors.source if self.priors.margin is not None or self.priors.target is None else self.priors.target
+            self.priors.source
+            if self.priors.interval() is not None or self.priors.target is None
+            else self.priors.target
         )
         used, usual = (float(torch.special.entr(p).sum().exp()) for p in (shares, expected))
         if used < COLLAPSED_SHARE * min(usual, len(logits)) or shares.max() > COLLAPSED_TOP_SHARE > expected.max():

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
 
 from lightning_ctc.functional._tensors import is_free_to_read
 
@@ -18,6 +19,11 @@ Saved = list[tuple[list[Tensor], list[Tensor]]]
 
 def is_norm(module: nn.Module) -> bool:
     return isinstance(module, _NormBase)
+
+
+def noisy_layers(model: nn.Module) -> list[nn.Module]:
+    """Those that can go into eval mode without changing what a step's code receives."""
+    return [module for module in model.modules() if isinstance(module, _NormBase | _DropoutNd)]
 
 
 class RunningStatistics:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_ctc._batches import Path, entries
 from lightning_ctc.tap.graph import Upstream
-from lightning_ctc.tap.recording import LayerCall, LossCall, Recording, Until
+from lightning_ctc.tap.recording import FUNCTION, LayerCall, LossCall, Recording, Until
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class Plan:
     head_calls: tuple[int, ...] = ()
     inputs: frozenset[Path] = frozenset()
     withheld: frozenset[Path] = frozenset()
+
+    def layers(self, overrides: Overrides) -> list[str]:
+        """The names of those to record."""
+        names = (self.head, overrides.features)
+        return list(dict.fromkeys(name for name in names if isinstance(name, str) and name != FUNCTION))
 
     def labels_in(self, batch: Any) -> Tensor | None:
         return None if self.label_entry is None else dict(entries(batch)).get(self.label_entry)

@@ -17,7 +17,7 @@ MOST_COPIED = 65_536
 MOST_SEARCHED = 64
 
 _PLUMBING = frozenset(vars(nn.Module()))
-_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_SCALARS: frozenset[type] = frozenset({bool, int, float, str, bytes, type(None)})
 _DATA: tuple[type, ...] = (Tensor, np.ndarray, np.generic, list, tuple, dict, set, deque, *_SCALARS)
 
 

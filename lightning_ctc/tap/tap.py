@@ -1,5 +1,6 @@
 """Follows the user's training step on the source, and then runs the same step on the target."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 from torchmetrics import Metric
 
 from lightning_ctc._batches import entries, map_entries, tensors
@@ -20,11 +20,12 @@ from lightning_ctc.tap.graph import Upstream
 from lightning_ctc.tap.head import candidates
 from lightning_ctc.tap.hooks import Entered, Gate, Hooks, unchanged
 from lightning_ctc.tap.joining import Joiner, Position
-from lightning_ctc.tap.normalization import POLICIES, RunningStatistics, Saved, is_norm
+from lightning_ctc.tap.normalization import POLICIES, RunningStatistics, Saved, is_norm, noisy_layers
 from lightning_ctc.tap.plan import Overrides, Plan, Site, locate
 from lightning_ctc.tap.provenance import Provenance
 from lightning_ctc.tap.reading import labels_by_gradient, labels_of_calls, plain, read_domain
 from lightning_ctc.tap.recording import FUNCTION, CallKey, Recording, Until
+from lightning_ctc.tap.survey import Surveyor
 from lightning_ctc.tap.target_batches import TargetBatches
 from lightning_ctc.tap.target_pass import PASS_FORWARD, Host, RefusedError, TargetPasses
 
@@ -51,7 +52,11 @@ class Tap:
         if policy == "auto":
             policy = "joint" if trains_on_target and self.statistics.layers else "source"
         self.policy = policy
-        self._hooks = Hooks()
+        self._host, self._hooks = host, Hooks()
+        self._surveyor: Surveyor | None = None
+        self._explores_again = False
+        #: Whether some BatchNorm layer takes one vector a row, and not a signal or a picture.
+        self._normalizes_vectors = False
         self._passes = TargetPasses(model, host, self._hooks, self.statistics)
         self._joiner = Joiner(self._hooks, self._passes, self.statistics.layers)
         self._batches = TargetBatches(self._passes)
@@ -60,9 +65,32 @@ class Tap:
         self._before: Saved = []
         self._after: Saved = []
 
+    @property
+    def can_survey(self) -> bool:
+        return self._surveyor is not None
+
+    @property
+    def surveyor(self) -> Surveyor:
+        assert self._surveyor is not None
+        return self._surveyor
+
+    def start_training_on_target(self, *, chooses_policy: bool) -> None:
+        """From the next step on. A layer that pools over positions has enough values in each domain's own batch."""
+        self._trains_on_target = True
+        if chooses_policy and self.statistics.layers:
+            self.policy = "joint" if self._normalizes_vectors else "target"
+            self._explores_again = self.policy == "joint"
+
     def receive(self, source_batch: Any, target_batch: Any) -> None:
         """Take both loaders' batches, before the source's goes through the transfer hooks."""
         self.stop_watching()
+        if self._explores_again and self.plan is not None:
+            head = None if self.plan.head == FUNCTION else self.plan.head
+            self.overrides, self.plan, self._explores_again = (
+                dataclasses.replace(self.overrides, head=head),
+                None,
+                False,
+            )
         self._batches.begin_step(source_batch, target_batch, self.plan)
         self._provenance = self._passes.provenance = None
         if self.plan is None:
@@ -79,7 +107,7 @@ class Tap:
     ) -> Iterator[None]:
         """Watch the source's ``step(batch)``. After a failure, that step's statistics are dropped too."""
         self.stop_watching()
-        self._step, self._before = step, self.statistics.save()
+        self._device, self._step, self._before = device, step, self.statistics.save()
         self._read_batch(batch)
         self._passes.begin_step(device)
         is_exploring = self.plan is None
@@ -195,6 +223,7 @@ class Tap:
             self._seen.append((key[0], self._source.inside))
             origins = provenance.of(tensors(arguments))
             self._batches.used |= origins
+            self._normalizes_vectors |= is_norm(key[0]) and any(x.ndim == 2 for x in tensors(arguments))
             entered = gate(key, forward, arguments)
             was_on = isinstance(key[0], _OPAQUE) and provenance.pause()
 
@@ -270,7 +299,7 @@ class Tap:
         if self.policy == "target":
             self.statistics.restore(self._before)
         is_watching = not self._trains_on_target and self.policy == "source"
-        with in_eval_mode(self._noisy_layers() if is_watching else ()):
+        with in_eval_mode(noisy_layers(self.model) if is_watching else ()):
             target = self._run_target(plan, site, self._batches.for_step(plan), is_joint)
         self.statistics.restore(after_source)
         if not is_watching and not is_joint:
@@ -292,9 +321,6 @@ class Tap:
             raise RuntimeError(f"The target's pass did not reach the head {plan.head!r} as the source's did. {mend}")
         return read_domain(recording, site, self.overrides.features, is_aligned=plan.is_aligned)
 
-    def _noisy_layers(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if is_norm(module) or isinstance(module, _DropoutNd)]
-
     def _adopt(self, plan: Plan, site: Site, source: Domain) -> None:
         assert self._provenance is not None
         if self.overrides.forward is None:
@@ -303,10 +329,25 @@ class Tap:
                     plan, self._provenance, lambda batch: self._run_target(plan, site, batch)
                 )
         self._hooks.quiet = _quiet_modules(plan, site, self._source, self._seen)
-        self.plan = plan
+        self.plan, is_news = plan, self._surveyor is None
+        self._surveyor = Surveyor(
+            self.model,
+            self.overrides,
+            plan,
+            site._replace(losses=()),
+            label_call=self._source.losses.index(site.losses[0]) if site.losses else None,
+            step=self._step,
+            example=self._batches.source,
+            hooks=self._hooks,
+            passes=self._passes,
+            batches=self._batches,
+            device=self._device,
+            precision=self._host.precision,
+        )
         norm = f"batch_norm={self.policy!r}: {POLICIES[self.policy]}" if self.statistics.layers else "no BatchNorm"
         logits = "the logits that the loss gets" if plan.logits_from_loss else "its output as the logits"
-        rank_zero_info(f"DomainAdaptation: head {plan.head!r}, {source.features.shape[1]} features, {logits}; {norm}.")
+        found = f"head {plan.head!r}, {source.features.shape[1]} features, {logits}; " if is_news else ""
+        rank_zero_info(f"DomainAdaptation: {found}{norm}.")
 
 
 def _quiet_modules(

@@ -1,5 +1,6 @@
 """What the target's passes are given, and the checks that no placeholder passes for an input."""
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -42,8 +43,14 @@ class TargetBatches:
     def end_step(self) -> None:
         self.source, self._target, self._made, self.used = None, None, {}, set()
 
+    def of(self, source: Any, target: Any) -> "TargetBatches":
+        """For another pair of batches, outside a step."""
+        other = copy.copy(self)
+        other.begin_step(source, target, None)
+        return other
+
     def as_it_came(self) -> Any:
-        return self._passes.transfer(self._target)
+        return self._passes.transfer(cloned(self._target) if self._is_first else self._target)
 
     def for_step(self, plan: Plan) -> Maker:
         return self._maker(plan.withheld, plan.inputs)

@@ -1,7 +1,7 @@
 """Runs the user's own step on a target batch, and leaves no trace of it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +28,12 @@ class Host:
     Attributes:
         transfer: Takes a loader's batch through the transfer hooks to the device.
         silence: Puts the given stand-in in place of whatever else would leave a mark: logging, optimizers' steps.
+        precision: Makes the context that a step runs in, such as autocast.
     """
 
     transfer: Callable[[Any], Any]
     silence: Callable[[Patches, Callable[..., Any]], None]
+    precision: Callable[[], AbstractContextManager[Any]]
 
 
 class TargetPasses:
@@ -114,9 +116,9 @@ class TargetPasses:
         if self.provenance is not None:
             self._weights = [x for _, _, x in snapshot.slots if not is_cheap_state(x) and not x.is_inference()]
             self._written |= {id(x) for x in self._weights if self.provenance.was_written(x)}
-        written = self._written | {id(x) for x, version in self._versions if x._version != version}
+        self._written |= {id(x) for x, version in self._versions if x._version != version}
         statistics = set(map(id, self._statistics.buffers()))
-        return lambda x: id(x) in written or (id(x) not in statistics and is_cheap_state(x))
+        return lambda x: id(x) in self._written or (id(x) not in statistics and is_cheap_state(x))
 
     @contextmanager
     def _weights_kept(self) -> Iterator[None]:

@@ -74,7 +74,7 @@ def test_a_checkpoint_without_the_callback_ramps_over_what_is_left():
 
 def test_a_checkpoint_keeps_its_recipe_when_the_default_changes(monkeypatch):
     model = train({})[0]
-    monkeypatch.setattr("lightning_ctc.engine.recipe.default_losses", lambda task: [MMD()])
+    monkeypatch.setattr("lightning_ctc.engine.rules.losses_for", lambda *_: [MMD()])
     assert_same_weights(train({}, "saved/step=8.ckpt")[0], model, atol=0)
 
 
@@ -98,8 +98,8 @@ def test_other_losses_or_a_newer_format_are_refused():
     adapt = train({"losses": [CIC()]})[1]
     with pytest.raises(ValueError, match=r"trained with losses \[CIC\].*has losses \[CDAN\]"):
         train({"losses": [CDAN()]}, "saved/step=8.ckpt")
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        DomainAdaptation().load_state_dict(adapt.state_dict() | {"format": 2})
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
+        DomainAdaptation().load_state_dict(adapt.state_dict() | {"format": 99})
 
 
 def test_a_second_trainer_starts_afresh_and_the_same_one_goes_on():
@@ -157,3 +157,5 @@ def test_format_1_opens_whole_and_resumes(name):
     resumed = Inspecting(target_loader(), **pinned_recipe(name))
     fit(Model(norm=True), resumed, ckpt_path=path, max_epochs=3)
     assert resumed.state_dict()["history"]["batches"] == 12
+    assert resumed.state_dict()["recipe"]["losses"] == stored["recipe"]["losses"] or name == "trained"
+    assert resumed.diagnosis is None and resumed.state_dict()["batch_norm"] == stored["batch_norm"]

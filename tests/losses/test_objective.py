@@ -6,6 +6,7 @@ import torch
 from lightning_ctc import CDAN, CIC, Domain
 from lightning_ctc.engine.learner import Learner
 from lightning_ctc.engine.recipe import Recipe
+from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.losses.faults import Faults
 from lightning_ctc.tasks.multiclass import Multiclass
 from tests.helpers import CLASSES, FEATURES, LOSSES, domains
@@ -16,7 +17,9 @@ from tests.helpers import CLASSES, FEATURES, LOSSES, domains
 )
 def test_a_step_reads_no_value_back(name, prior):
     """A meta tensor has no values, so whatever would wait for a GPU fails on it."""
-    recipe = Recipe.resolve(name and [LOSSES[name]()], prior, False, Multiclass(CLASSES), None)
+    recipe = Recipe.resolve(
+        [LOSSES[name]()] if name else losses_for("sharpen", 99), prior, False, Multiclass(CLASSES), None
+    )
     learner = Learner(recipe, FEATURES, CLASSES, torch.nn.Linear(FEATURES, CLASSES, device="meta"), torch.zeros(()))
     learner.to("meta")
     source, target = (Domain(*(x if x is None else x.to("meta") for x in d)) for d in domains(dtype=torch.float32))
@@ -28,8 +31,8 @@ def test_a_step_reads_no_value_back(name, prior):
 @pytest.mark.parametrize(
     ("losses", "field", "value", "error", "message"),
     [
-        (None, "labels", CLASSES, ValueError, "out of range"),
-        (None, "features", torch.nan, FloatingPointError, "term 'cic' is"),
+        ([CIC()], "labels", CLASSES, ValueError, "out of range"),
+        ([CIC()], "features", torch.nan, FloatingPointError, "term 'cic' is"),
         ([], "features", torch.nan, FloatingPointError, "term 'features' is"),
     ],
 )

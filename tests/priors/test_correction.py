@@ -50,3 +50,10 @@ def test_probabilities_in_place_of_logits_are_named():
     with pytest.warns(UserWarning) as caught:
         assert PriorCorrection.from_logits(shares, labels, shares[:50]).target_prior.isfinite().all()
     assert "before the sigmoid" in str(caught[0].message)
+
+
+def test_a_model_that_was_trained_with_class_weights_is_not_corrected_twice():
+    (x, y), (target, _) = blobs([1800, 200], spread=2.5), blobs([1000, 1000], spread=2.5, seed=1)
+    balanced = [3 * rows[:, :2] / 2.5**2 for rows in (x, target)]
+    correction = PriorCorrection.from_logits(balanced[0], y, balanced[1])
+    assert correction.adjust_logits(torch.zeros(1, 2)).diff().abs() < 0.3

@@ -1,0 +1,89 @@
+"""A sample of a loader's rows, each at most once, that disturbs neither the loader nor the global generators."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from lightning_ctc._isolation import derive_seed, seeded
+
+#: A sampler may never end.
+MOST_INDICES = 1_000_000
+#: Fewer rows than this are read in the main process, as starting workers would take longer.
+ROWS_FOR_WORKERS = 2048
+
+
+def is_indexed(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def sample_batches(
+    loader: DataLoader[Any], rows: int, seed: int, rank: int, ranks: int, *, is_shared: bool
+) -> Iterator[Any]:
+    """This rank's part of about ``rows`` rows. For a loader whose batches' sizes are unknown, the caller must stop.
+
+    Args:
+        is_shared: Whether all ranks hold the same loader, unless its sampler says otherwise.
+    """
+    options = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "timeout")}
+    if rows >= ROWS_FOR_WORKERS or not is_indexed(loader):
+        options |= {"num_workers": loader.num_workers, "multiprocessing_context": loader.multiprocessing_context}
+    else:
+        options["timeout"] = 0
+    if is_indexed(loader):
+        with seeded(seed):
+            options |= _batching(loader, rows, rank, ranks, is_shared)
+        rank, ranks = 0, 1
+    else:
+        options["batch_size"] = loader.batch_size
+    batches: Iterator[Any] | None = None
+    for index in itertools.count():
+        with seeded(derive_seed(seed, index)):
+            batches = iter(DataLoader(loader.dataset, **options)) if batches is None else batches
+            batch = next(batches, None)
+        if batch is None:
+            return
+        if index % ranks == rank:
+            yield batch
+
+
+def _batching(loader: DataLoader[Any], rows: int, rank: int, ranks: int, is_shared: bool) -> dict[str, Any]:
+    by_rows = type(loader.batch_sampler) is BatchSampler
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    drawn = sampler if by_rows or loader.batch_sampler is None else loader.batch_sampler
+    if type(drawn) in (SequentialSampler, RandomSampler, DistributedSampler):
+        items: Any = range(len(loader.dataset))  # type: ignore[arg-type]
+        is_shared = is_shared or type(drawn) is DistributedSampler
+    else:
+        items = _drawn_from(drawn)
+        items = list(dict.fromkeys(items)) if by_rows else items
+        is_shared = is_shared and not isinstance(sampler, DistributedSampler)
+    order = torch.randperm(len(items))[: rows if is_shared else -(-rows // ranks)]
+    own = order[rank::ranks] if is_shared else order
+    if not by_rows:
+        chosen = [items[index] for index in own.tolist()]
+        return {"sampler": chosen, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": chosen}
+    # The same number of batches on every rank, for a step that communicates.
+    count = -(-len(order) // (loader.batch_sampler.batch_size * (ranks if is_shared else 1)))  # type: ignore[union-attr]
+    return {"batch_sampler": [[items[i] for i in part.tolist()] for part in own.tensor_split(count) if len(part)]}
+
+
+def _drawn_from(sampler: Any) -> list[Any]:
+    """From a copy, since the training loop may be halfway through the original."""
+    inner = getattr(sampler, "sampler", None)
+    found = (getattr(owner, "generator", None) for owner in (sampler, inner))
+    states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
+    drawn = list(itertools.islice(copy.copy(sampler), MOST_INDICES))
+    for generator, state in states:
+        generator.set_state(state)
+    return [item.item() if isinstance(item, torch.Tensor) and not item.ndim else item for item in drawn]

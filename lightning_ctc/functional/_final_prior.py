@@ -1,0 +1,58 @@
+"""The target's class shares from a trained model's logits, what to add to those logits, and an interval."""
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.functional._label_shift import Z_95
+from lightning_ctc.functional._tensors import TINY, normalize
+
+EM_ROUNDS = 100
+#: When the inputs differ, a target of any size counts for about this many rows a class.
+ROWS_UNDER_SHIFT = 3
+
+
+def centring_offsets(logits: Tensor, classes: Tensor, source_prior: Tensor) -> Tensor:
+    """What to add so that the source's mean prediction is its prior, which a loss with class weights upsets."""
+    counts = classes.sum(0)
+    weights = classes @ (source_prior * counts.sum() / counts.clamp_min(1))
+    wanted, offsets = weights @ classes + 1, torch.zeros_like(source_prior)
+    for _ in range(20):
+        offsets = offsets + (wanted / (weights @ (logits + offsets).softmax(1) + 1)).log()
+    return offsets
+
+
+def likeliest_prior(shares: Tensor, source_prior: Tensor, doubt: float) -> Tensor:
+    """EM on the target's probabilities. Each round goes ``doubt`` of the way back to the source's prior.
+
+    The source's prior also counts as one more row, so that a few rows cannot rule a class out.
+    """
+    prior, back = source_prior, doubt + (1 - doubt) / (len(shares) + 1)
+    for _ in range(EM_ROUNDS):
+        ratios = prior / source_prior
+        prior = normalize(ratios * ((shares @ ratios).clamp_min(TINY).reciprocal() @ shares)).lerp(source_prior, back)
+    return prior
+
+
+def bayes_offsets(prior: Tensor, source_prior: Tensor) -> Tensor:
+    """``log(prior / source_prior)``, with a floor under a share that seems to be zero."""
+    return (prior.clamp_min(min(1e-3, 0.01 / len(prior))) / source_prior).log()
+
+
+def within_spread(offsets: Tensor, logits: Tensor) -> Tensor:
+    """At most one standard deviation of the logits, so that a shift which passes for a balance cannot erase a class."""
+    spread = (logits - logits.mean(1, keepdim=True)).var(0, correction=0).sum().sqrt()
+    return offsets * (spread / (offsets - offsets.mean()).norm().clamp_min(1e-6)).clamp_max(1)
+
+
+def share_bounds(prior: Tensor, target_rows: float, *, inputs_differ: bool, slack: Tensor | float = 0.0) -> Tensor:
+    """``(classes, 2)``: Wilson's 95% interval for the target's size, widened by ``slack``."""
+    z = Z_95**2 * (1 / target_rows + inputs_differ / (ROWS_UNDER_SHIFT * len(prior)))
+    centre = (prior + z / 2) / (1 + z)
+    half = (z * prior * (1 - prior) + z**2 / 4).clamp_min(0).sqrt() / (1 + z) + slack
+    return torch.stack([centre - half, centre + half], 1).clamp(0, 1)
+
+
+def calibration_slack(shares: Tensor, source_rows: float) -> Tensor:
+    """The mass ``p (1 - p)`` that miscalibration could move, and its error from a source of that size."""
+    unsure = (shares * (1 - shares)).mean(0)
+    return unsure + Z_95 * (unsure / source_rows).sqrt()
