@@ -15,7 +15,7 @@ class _Loan:
     def __init__(self, loss: nn.Module, model_parts: set[Any]) -> None:
         # A loss may hold a reference to the model, which is not its own to reset.
         self._snapshot = Snapshot(loss, skip=model_parts.__contains__)
-        self._values = [(x, x.detach().clone()) for _, _, x in self._snapshot.slots if x not in model_parts]
+        self._values = [(x, x.detach().clone()) for x in self._snapshot.tensors() if x not in model_parts]
         self._returned: tuple[dict[str, Any], list[Tensor]] | None = None
 
     def give_back(self, loss: nn.Module) -> None:

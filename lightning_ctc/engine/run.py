@@ -28,6 +28,7 @@ from lightning_ctc.functional._labels import check_label_values, memberships
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
 from lightning_ctc.losses.faults import Faults
 from lightning_ctc.tap.head import check_layer
+from lightning_ctc.tap.reading import plain
 from lightning_ctc.tap.recording import FUNCTION
 from lightning_ctc.tap.tap import Tap
 from lightning_ctc.tap.target_pass import Host
@@ -96,7 +97,7 @@ class Run:
         """Take the source's next batch as its loader gave it, and fetch the target's."""
         if not self.options.losses:
             self._looks.offer(source_batch)
-        self.tap.receive(source_batch, next(self.stream))
+        self.tap.receive(source_batch, next(self.stream), self._steps)
 
     def training_step(
         self, step: Callable[[Any], Any], batch: Any, progress: float, drive: Callable[[Callable[[], Any], Adapt], Any]
@@ -115,14 +116,14 @@ class Run:
                 mixed = self.tap.mixes_rows(source)
                 outcome = objective.evaluate(source, target, shard, progress, mixed=mixed)
                 if learner.recipe.reweight:
-                    self.tap.weigh_rows(domains[0], self._row_weights)
+                    self.tap.weigh_rows(self._row_weights)
             self._faults.add(outcome.checks, outcome.terms)
             if is_free_to_read(source.features) or self._steps % CHECK_PERIOD == 0:
                 self.check()
             self._looks.count(len(source.features))
             if self.pilot.decide(learner, task, progress, mixed):
                 self._act_on_diagnosis(learner)
-            terms = {"task_loss": task_loss.detach().float().mean()} | outcome.terms
+            terms = {"task_loss": plain(task_loss.detach()).float().mean()} | outcome.terms
             self._last = Step(terms, objective.prior(), detached(source), detached(target))
             self._healthy, self._steps = outcome.checks["features"], self._steps + 1
             return task_loss if outcome.total is None else task_loss + outcome.total
@@ -230,6 +231,7 @@ class Run:
         learner = self._build(saved["num_features"], saved["objective"]["running.estimate"].to(self._device), saved)
         learner.load_state_dict(saved["objective"])
         self.pilot.diagnosis = None if saved["diagnosis"] is None else Diagnosis(**saved["diagnosis"])
+        self._steps = int(learner.running.batches)
         self.pilot.ending = saved["ending"]
         for loss in learner.recipe.losses:
             if loss.ramp_steps is not None and not loss.calls:

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from lightning_ctc._batches import Path, describe, entries, find_labels, names_labels, spelled
 from lightning_ctc.tap.graph import Upstream, own_rows, rows_fed
 from lightning_ctc.tap.head import PASS_HEAD, candidates, choose_head
+from lightning_ctc.tap.labels import PASS_LABELS, labels_by_gradient, top_classes
 from lightning_ctc.tap.plan import Overrides, Plan
 from lightning_ctc.tap.provenance import Origins, Provenance
-from lightning_ctc.tap.reading import is_flat, labels_by_gradient, top_classes
+from lightning_ctc.tap.reading import is_flat
 from lightning_ctc.tap.recording import FUNCTION, LayerCall, LossCall, Recording
 from lightning_ctc.tap.target_pass import PASS_FORWARD
-
-PASS_LABELS = "Pass `labels=lambda batch: ...`, returning one label a row as a tensor."
 
 
 @dataclass

@@ -73,4 +73,4 @@ def own_rows(call: LayerCall, values: Tensor) -> Tensor:
             f"The layer {call.name!r} has {len(values)} rows for a joint batch of {total}, so the domains cannot be"
             " told apart there. Pass batch_norm='target', which keeps their batches separate."
         )
-    return values[rows]
+    return values.narrow(0, rows.start or 0, rows.stop - (rows.start or 0))

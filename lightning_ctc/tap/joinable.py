@@ -40,7 +40,7 @@ def keeps_rows_apart(
         joint, decoy = concatenate(few, other_few), concatenate(few, _first_rows(other, own, 2, instead=own))
         if joint is None or decoy is None:
             return False
-        copies = Snapshot(module).lend_copies(lambda _: True)
+        copies = Snapshot(module).lend_copies(lambda tensor: tensor)
         state, silenced = Snapshot(module), passes.silenced_calls
         try:
             with in_eval_mode(inner):
@@ -86,7 +86,7 @@ def _first_rows(arguments: Any, other: Any, rows: int, instead: Any = None) -> A
     def first(path: Any, x: Any) -> Any:
         if not isinstance(x, Tensor) or x is theirs[path]:
             return x
-        return chosen[path][[row % len(chosen[path]) for row in range(min(rows, len(x)))]]
+        return torch.cat([chosen[path].narrow(0, row % len(chosen[path]), 1) for row in range(min(rows, len(x)))])
 
     return map_entries(arguments, first)
 
@@ -97,7 +97,10 @@ def is_rows(output: Any, total: int) -> bool:
 
 
 def take_rows(output: Any, rows: slice) -> Any:
-    return map_entries(output, lambda _, x: x if x is None else x[rows])
+    # Not by indexing, which makes MONAI's tensors look up metadata that a joint batch does not have.
+    return map_entries(
+        output, lambda _, x: x if x is None else x.narrow(0, rows.start or 0, rows.stop - (rows.start or 0))
+    )
 
 
 def _are_close(first: list[Tensor], second: list[Tensor], tolerance: float) -> bool:

@@ -53,9 +53,8 @@ class RunningStatistics:
     @classmethod
     def restore_unless_finite(cls, saved: Saved, healthy: Tensor) -> None:
         """Undo a step that overflowed, without waiting for an accelerator."""
-        if not saved:
-            return
-        healthy = healthy & torch.cat(saved[0][0]).isfinite().all()
+        for live, _ in saved:
+            healthy = healthy & torch.cat(live).isfinite().all() if live[0].ndim else healthy
         if is_free_to_read(healthy):
             cls.restore([] if healthy else saved)
             return

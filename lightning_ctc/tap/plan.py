@@ -20,6 +20,11 @@ class Overrides:
     forward: Callable[[Any, Any], Any] | None = None
     labels: Callable[[Any], Tensor] | None = None
 
+    def layers(self, heads: list[str]) -> list[str]:
+        """The names of the modules to record."""
+        names = (*heads, self.features)
+        return list(dict.fromkeys(name for name in names if isinstance(name, str) and name != FUNCTION))
+
 
 @dataclass
 class Plan:
@@ -50,11 +55,6 @@ class Plan:
     head_calls: tuple[int, ...] = ()
     inputs: frozenset[Path] = frozenset()
     withheld: frozenset[Path] = frozenset()
-
-    def layers(self, overrides: Overrides) -> list[str]:
-        """The names of those to record."""
-        names = (self.head, overrides.features)
-        return list(dict.fromkeys(name for name in names if isinstance(name, str) and name != FUNCTION))
 
     def labels_in(self, batch: Any) -> Tensor | None:
         return None if self.label_entry is None else dict(entries(batch)).get(self.label_entry)

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from lightning_ctc._batches import tensors
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._labels import IGNORED, as_class_logits, check_label_shape, memberships
 from lightning_ctc.functional._tensors import full_precision, normalize
 from lightning_ctc.tap.graph import own_rows, rows_fed
 from lightning_ctc.tap.plan import Site
-from lightning_ctc.tap.recording import LayerCall, LossCall, Recording
+from lightning_ctc.tap.recording import LayerCall, Recording
 
 Features = str | Callable[[Any], Tensor] | None
 
@@ -45,42 +44,6 @@ def as_logit_rows(logits: Any, head: str) -> Tensor:
 def is_flat(output: Any) -> bool:
     """One vector a row, perhaps with trailing dimensions of size 1."""
     return isinstance(output, Tensor) and output.ndim > 0 and all(size == 1 for size in output.shape[2:])
-
-
-def labels_of_calls(calls: tuple[LossCall, ...], loss: Tensor) -> Tensor:
-    """The first call's labels. Mixup makes a second call on the same logits, and each counts as in ``loss``."""
-    first = calls[0]
-    mixed = [
-        call
-        for call in calls
-        if call.prediction is first.prediction
-        and (call.criterion, call.given.dtype, call.given.shape)
-        == (first.criterion, first.given.dtype, first.given.shape)
-    ]
-    if all(call.given is first.given for call in mixed):
-        return plain(first.labels)
-    gradients = torch.autograd.grad(loss.sum(), [call.output for call in mixed], retain_graph=True)
-    # One share for each call, or for each of its rows under `reduction="none"`.
-    shares = [full_precision(x).reshape(len(x) if x.ndim else 1, -1).mean(1, keepdim=True) for x in gradients]
-    labels = [plain(call.labels) for call in mixed]
-    if first.criterion.takes_indices and labels[0].ndim == 1:
-        labels = [memberships(x, first.prediction.shape[1]) for x in labels]
-    total = sum(share * x.reshape(len(x), -1) for share, x in zip(shares, labels, strict=True)) / sum(shares)
-    assert isinstance(total, Tensor)
-    return normalize(total) if first.criterion.takes_indices else total
-
-
-def labels_by_gradient(head: LayerCall, loss: Tensor) -> Tensor:
-    """For a mean cross-entropy, ``softmax(logits) - n d loss / d logits`` is the labels that it acted on."""
-    (gradient,) = torch.autograd.grad(loss.sum(), head.output, retain_graph=True)
-    logits, gradient = (full_precision(as_logit_rows(own_rows(head, x), head.name)) for x in (head.output, gradient))
-    gradient = torch.cat([-gradient, gradient], 1) if gradient.shape[1] == 1 else gradient
-    return plain(as_class_logits(logits.detach()).softmax(1) - len(logits) * gradient)
-
-
-def top_classes(labels: Tensor, rows: int, classes: int) -> Tensor:
-    labels = check_label_shape(labels, rows, classes)
-    return labels if labels.ndim == 1 else labels.argmax(1).where(labels.any(1), IGNORED)
 
 
 def _features_of(head: LayerCall, recording: Recording, features: Features) -> Tensor:

@@ -1,5 +1,6 @@
 """What a model holds besides its weights, saved so that a pass can be undone."""
 
+import copy
 import operator
 import random
 from collections import deque
@@ -25,24 +26,32 @@ class Snapshot:
     """Every attribute of every module, with the containers, plain objects and generators among them.
 
     Containers are later refilled in place, because a hook's closure may hold the same one.
-
-    Attributes:
-        slots: Each tensor that is no cached activation, with the container and the key under which it lies.
     """
 
     def __init__(self, model: nn.Module, skip: Callable[[nn.Module], bool] = lambda _: False) -> None:
-        self.slots: list[tuple[Any, Any, Tensor]] = []
+        # Each tensor that is no cached activation, with the container and the key under which it lies.
+        self._slots: list[tuple[Any, Any, Tensor]] = []
         self._skip, self._seen = skip, set[int]()
         self._containers: list[tuple[Any, Any]] = []
-        self._resets: list[Callable[[], Any]] = []
+        self._states: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
         self._visit(model)
 
-    def lend_copies(self, needs_copy: Callable[[Tensor], bool]) -> list[tuple[Tensor, Tensor]]:
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, _, tensor in self._slots]
+
+    def retaken(self) -> "Snapshot":
+        """What the same containers and generators hold now."""
+        other = copy.copy(self)
+        other._containers = [(container, _contents(container)) for container, _ in self._containers]
+        other._states = [(read, write, read()) for read, write, _ in self._states]
+        return other
+
+    def lend_copies(self, value_for: Callable[[Tensor], Tensor | None]) -> list[tuple[Tensor, Tensor]]:
         """Put copies in the tensors' places: undoing a write with ``copy_`` would break a graph that holds one."""
         copies: dict[int, tuple[Tensor, Tensor]] = {}
-        for container, key, tensor in self.slots:
-            if id(tensor) not in copies and needs_copy(tensor):
-                copies[id(tensor)] = tensor, tensor.clone()
+        for container, key, tensor in self._slots:
+            if id(tensor) not in copies and (value := value_for(tensor)) is not None:
+                copies[id(tensor)] = tensor, value.clone()
             if id(tensor) in copies:
                 container[key] = copies[id(tensor)][1]
         return list(copies.values())
@@ -55,8 +64,8 @@ class Snapshot:
             if _differs(container, saved):
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(saved)
-        for reset in self._resets:
-            reset()
+        for _, write, state in self._states:
+            write(state)
 
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
@@ -76,13 +85,13 @@ class Snapshot:
                     self._visit(item)
         elif isinstance(value, np.ndarray):
             if value.size <= MOST_COPIED and value.flags.writeable:
-                self._resets.append(partial(np.copyto, value, value.copy()))
+                self._keep(value.copy, partial(np.copyto, value))
         elif type(value) in (torch.Generator, np.random.RandomState):
-            self._resets.append(partial(value.set_state, value.get_state()))
+            self._keep(value.get_state, value.set_state)
         elif isinstance(value, np.random.Generator):
-            self._resets.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+            self._keep(partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state"))
         elif type(value) is random.Random:
-            self._resets.append(partial(value.setstate, value.getstate()))
+            self._keep(value.getstate, value.setstate)
         elif not callable(value) and _is_plain_data(getattr(value, "__dict__", None)):
             self._save(vars(value), list(vars(value)))
 
@@ -98,19 +107,26 @@ class Snapshot:
         for child in attributes["_modules"].values():
             self._visit(child)
 
+    def _keep(self, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        self._states.append((read, write, read()))
+
     def _save(self, container: Any, keys: Any) -> None:
-        self._containers.append((container, dict(container) if isinstance(container, dict) else list(container)))
+        self._containers.append((container, _contents(container)))
         for key in keys:
             item = container[key]
             if isinstance(item, Tensor):
                 if item.grad_fn is None and not nn.parameter.is_lazy(item):
-                    self.slots.append((container, key, item))
+                    self._slots.append((container, key, item))
             elif type(item) not in _SCALARS:
                 self._visit(item)
 
 
 def is_cheap_state(tensor: Tensor) -> bool:
     return not isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel() <= MOST_COPIED
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _differs(container: Any, saved: Any) -> bool:

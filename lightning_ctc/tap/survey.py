@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned
 from lightning_ctc._domains import detached
-from lightning_ctc._isolation import in_eval_mode, seeded
+from lightning_ctc._isolation import seeded
 from lightning_ctc.domain import Domain
 from lightning_ctc.tap.hooks import Hooks
 from lightning_ctc.tap.normalization import noisy_layers
@@ -64,7 +65,7 @@ class Surveyor:
     def target(self, batch: Any, seed: int = 0) -> Domain | None:
         batches, forward = self.batches.of(self.example, batch), self.overrides.forward
         site = self.site if forward is None else self.site._replace(head_calls=(0,))
-        step = self.step if forward is None else lambda inputs: forward(self.model, inputs)
+        step = self.step if forward is None else partial(forward, self.model)
         maker = batches.for_step(self.plan) if forward is None else batches.as_it_came
         recording = self._run(step, maker, site, site.until(), seed)
         return None if recording is None else self._read(recording, site)
@@ -79,17 +80,17 @@ class Surveyor:
         # A step may need training mode, as one that unpacks an auxiliary head's output does.
         for modules in (self.model.modules(), noisy_layers(self.model)):
             try:
-                hooks.record_layers(self.model, self.plan.layers(self.overrides))
+                hooks.record_layers(self.model, self.overrides.layers([self.plan.head]))
                 hooks.surround(hooks.quiet)
                 hooks.recording = Recording(products=self.plan.head == FUNCTION)
                 with seeded(seed), torch.enable_grad(), self.precision(), torch.compiler.set_stance("force_eager"):
                     self.passes.begin_step(self.device)
-                    with in_eval_mode(modules):
-                        recording = self.passes.run(step, batch, until)
+                    recording = self.passes.run(step, batch, until, in_eval=modules)
             except RefusedError:
                 continue
             finally:
                 hooks.remove()
+                self.passes.end_step()
             if site.is_reached_by(recording) and len(recording.losses) >= (until.losses or 0):
                 return recording
         return None

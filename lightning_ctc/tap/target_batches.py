@@ -20,11 +20,7 @@ Maker = Callable[[], Any]
 
 
 class TargetBatches:
-    """Holds one step's two batches as their loaders gave them.
-
-    Attributes:
-        used: In the first step, the entries that have reached some module so far.
-    """
+    """Holds one step's two batches as their loaders gave them."""
 
     def __init__(self, passes: TargetPasses) -> None:
         self._passes = passes
@@ -32,7 +28,6 @@ class TargetBatches:
         self.source: Any = None
         self._target: Any = None
         self._made: dict[frozenset[Path], Any] = {}
-        self.used: set[Path] = set()
 
     def begin_step(self, source: Any, target: Any, plan: Plan | None) -> None:
         # Placeholders are made from these later, when a hook or the step may have changed the originals in place.
@@ -41,7 +36,7 @@ class TargetBatches:
         self._target, self._is_first, self._made = target, plan is None, {}
 
     def end_step(self) -> None:
-        self.source, self._target, self._made, self.used = None, None, {}, set()
+        self.source, self._target, self._made = None, None, {}
 
     def of(self, source: Any, target: Any) -> "TargetBatches":
         """For another pair of batches, outside a step."""
@@ -55,13 +50,9 @@ class TargetBatches:
     def for_step(self, plan: Plan) -> Maker:
         return self._maker(plan.withheld, plan.inputs)
 
-    def for_joining(self, plan: Plan | None, provenance: Provenance | None) -> Maker:
-        if plan is not None:
-            return self.for_step(plan)
-        # The labels are not known yet, and the target's may be anything, so it supplies only what has been used.
-        assert provenance is not None
-        unused = {path for path, _ in entries(self.source)} - self.used - provenance.escaped
-        return self._maker(frozenset(unused), ())
+    def with_only(self, used: set[Path]) -> Maker:
+        """Before the labels are known: the target's may be anything, so it supplies only what the step has used."""
+        return self._maker(frozenset(path for path, _ in entries(self.source)) - used, ())
 
     def learn(self, plan: Plan, provenance: Provenance, site: Site) -> None:
         """A step that drops rows by their labels gets placeholders that it is known to keep."""

@@ -1,6 +1,6 @@
 """Runs the user's own step on a target batch, and leaves no trace of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned
-from lightning_ctc._isolation import RandomState
+from lightning_ctc._isolation import RandomState, in_eval_mode
 from lightning_ctc.functional._tensors import no_autocast
 from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
 from lightning_ctc.tap.normalization import RunningStatistics
@@ -37,11 +37,13 @@ class Host:
 
 
 class TargetPasses:
-    """Every pass of one step starts as the source's did, with the same random numbers, so it takes the same branch."""
+    """Every pass of a step starts from the state and the random numbers that the source's did, so it does the same."""
 
     def __init__(self, model: nn.Module, host: Host, hooks: Hooks, statistics: RunningStatistics) -> None:
         self._model, self._host, self._hooks, self._statistics = model, host, hooks, statistics
-        self._weights: list[Tensor] = []
+        self._start: Snapshot | None = None
+        self._values: dict[int, Tensor] = {}
+        self._weights: list[tuple[Tensor, int]] = []
         self._written: set[int] = set()
         self.provenance: Provenance | None = None
         #: How often a pass has tried to log or to optimize.
@@ -51,7 +53,16 @@ class TargetPasses:
         self._device, self._random = device, RandomState(device)
         self._grad = torch.is_grad_enabled()
         self._autocast = _autocast_state(device)
-        self._versions = [(x, x._version) for x in self._weights]
+        self._start = Snapshot(self._model)
+        statistics = set(map(id, self._statistics.buffers()))
+        held = [x for x in self._start.tensors() if id(x) not in statistics]
+        self._values = {
+            id(x): x.clone() for x in held if is_cheap_state(x) or (id(x) in self._written and not x.requires_grad)
+        }
+        self._weights = [(x, x._version) for x in held if not is_cheap_state(x) and not x.is_inference()]
+
+    def end_step(self) -> None:
+        self._start, self._values, self._weights = None, {}, []
 
     def transfer(self, batch: Any) -> Any:
         """Call it inside :meth:`isolated`. The source's hooks run outside autocast too."""
@@ -59,11 +70,16 @@ class TargetPasses:
             return self._host.transfer(batch)
 
     def run(
-        self, step: Callable[[Any], Any], batch: Callable[[], Any], until: Until, gate: Gate = unchanged
+        self,
+        step: Callable[[Any], Any],
+        batch: Callable[[], Any],
+        until: Until,
+        gate: Gate = unchanged,
+        in_eval: Iterable[nn.Module] = (),
     ) -> Recording:
         """``step(batch())`` as far as ``until``."""
         recording = Recording(until, products=self._hooks.recording.products)
-        with self.isolated(), self.recorded_by(recording, gate):
+        with self.isolated(self._start), in_eval_mode(in_eval), self.recorded_by(recording, gate):
             inputs = batch()
             self._random.restore()
             try:
@@ -93,17 +109,22 @@ class TargetPasses:
             hooks.recording, hooks.gate = outer
 
     @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Afterwards the model and the generators are as before. BatchNorm's statistics are left to the caller."""
+    def isolated(self, start: Snapshot | None = None) -> Iterator[None]:
+        """Afterwards the model and the generators are as before. BatchNorm's statistics are left to the caller.
+
+        With ``start``, the model is meanwhile as it was then.
+        """
         with ExitStack() as stack:
             if self.provenance is not None and self.provenance.pause():
                 stack.callback(self.provenance.resume)
-            snapshot, patches = Snapshot(self._model), Patches()
+            now, patches = Snapshot(self._model) if start is None else start.retaken(), Patches()
             stack.callback(self.random_state().restore)
-            stack.callback(snapshot.restore)
+            stack.callback(now.restore)
             stack.callback(patches.undo)
             stack.enter_context(self._as_the_step_began())
-            snapshot.lend_copies(self._needs_copy(snapshot))
+            if start is not None:
+                start.restore()
+                start.lend_copies(self._stand_in_values())
             self._host.silence(patches, self._stand_in)
             stack.enter_context(self._weights_kept())
             yield
@@ -111,19 +132,18 @@ class TargetPasses:
     def _stand_in(self, *args: Any, **kwargs: Any) -> Any:
         self.silenced_calls += 1
 
-    def _needs_copy(self, snapshot: Snapshot) -> Callable[[Tensor], bool]:
+    def _stand_in_values(self) -> Callable[[Tensor], Tensor | None]:
         """What the source's pass wrote to, such as a teacher's averaged weights, the target's will write to as well."""
-        if self.provenance is not None:
-            self._weights = [x for _, _, x in snapshot.slots if not is_cheap_state(x) and not x.is_inference()]
-            self._written |= {id(x) for x in self._weights if self.provenance.was_written(x)}
-        self._written |= {id(x) for x, version in self._versions if x._version != version}
-        statistics = set(map(id, self._statistics.buffers()))
-        return lambda x: id(x) in self._written or (id(x) not in statistics and is_cheap_state(x))
+        for weight, version in self._weights:
+            if weight._version != version or (self.provenance is not None and self.provenance.was_written(weight)):
+                self._written.add(id(weight))
+        # A weight that trains is copied as it is now, so that an earlier optimizer's step counts.
+        return lambda x: self._values.get(id(x), x if id(x) in self._written else None)
 
     @contextmanager
     def _weights_kept(self) -> Iterator[None]:
         """A step may freeze weights for a while, or call ``backward`` for an input's gradient, before its loss."""
-        kept = [(x, x.requires_grad, x.grad) for x in self._weights]
+        kept = [(x, x.requires_grad, x.grad) for x, _ in self._weights]
         for weight, _, gradient in kept:
             if gradient is not None:
                 weight.grad = None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_ctc import DomainAdaptation
+from lightning_ctc._batches import tensors
 from tests.helpers import blobs, fit, loader
 from tests.tap.steps import XT, Stepping, X, Y, as_one_batch, assert_close, in_order, seen
 
@@ -330,6 +331,20 @@ def test_batches_of_every_layout(name, norm):
         assert {type(x) for domain in found for x in domain if x is not None} == {torch.Tensor}
 
 
+def test_no_tensor_subclass_reaches_the_checkpoint():
+    source, target, _ = BATCHES["subclass"]
+    adapt = DomainAdaptation(as_one_batch(target))
+    fit(parts(lambda m, b: F.cross_entropy(net(m, b[0]), b[1])), adapt, source=as_one_batch(source))
+    assert {type(x) for x in tensors(adapt.state_dict())} == {torch.Tensor}
+
+
+def test_scripted_and_lazy_modules():
+    layers = {"body": torch.jit.script(nn.Linear(6, 8)), "norm": nn.LazyBatchNorm1d(), "head": nn.LazyLinear(3)}
+    model = Stepping(lambda m, b: F.cross_entropy(m.head(m.norm(m.body(b[0]))), b[1]), **layers)
+    for _, target in seen(model):
+        assert_close(target.logits, model.head(model.norm(model.body(torch.cat([X, XT]))))[12:])
+
+
 def test_a_frozen_backbone_is_not_trained_by_our_losses():
     model = parts(lambda m, b: F.cross_entropy(frozen_body(m, b[0]), b[1]), lr=0.1)
     body, head = model.body[0].weight.clone(), model.head.weight.clone()
@@ -341,3 +356,26 @@ def test_a_step_that_skips_the_target_is_an_error():
     model = parts(lambda m, b: F.cross_entropy(net(m, b[0]), b[1]) if len(b[0]) == 12 else None)
     with pytest.raises(RuntimeError, match="did not reach the head 'head'"):
         seen(model)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_the_target_starts_from_the_state_that_the_source_did(norm):
+    def step(m, b):
+        m.calls += 1
+        m.offset.add_(0.5)
+        loss = F.cross_entropy(m.head(m.norm(m.body(b[0] + m.offset))) * m.calls / m.temperature, b[1])
+        m.temperature *= 0.5
+        return loss
+
+    model = parts(step, norm=norm(8), calls=0, temperature=1.0, offset=torch.zeros(()))
+    for index, (_, target) in enumerate(seen(model), 1):
+        expected = model.head(model.norm(model.body(torch.cat([X, XT]) + index / 2))) * index * 2 ** (index - 1)
+        assert_close(target.logits, expected[12:])
+
+
+def test_a_margin_that_begins_later_is_refused_then():
+    def step(m, b):
+        return F.cross_entropy(m.head(m.body(b[0]), b[1] if m.global_step > 20 else None), b[1])
+
+    with pytest.raises(ValueError, match="as with a margin head"):
+        seen(Stepping(step, body=nn.Linear(6, 8), head=Margin()), steps=40)
