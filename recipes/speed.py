@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
+from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
@@ -77,9 +78,10 @@ def step(options: argparse.Namespace) -> None:
             DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
             for data in (TensorDataset(rows, labels), TensorDataset(rows + 0.1))
         )
-        model = Timed(net, target)
+        # The default recipe at its most costly, whatever it would make of this noise.
+        model, adapt = Timed(net, target), EveryOtherStep(target, losses=losses_for("sharpen", 512))
         settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
-        L.Trainer(max_epochs=1, callbacks=EveryOtherStep(target), **settings).fit(model, source)
+        L.Trainer(max_epochs=1, callbacks=adapt, **settings).fit(model, source)
         durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
         plain, adapted = durations[:-1:2], durations[1::2]
         ratio = (adapted / plain).median()

@@ -14,6 +14,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -97,7 +98,7 @@ def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int
     scores = {
         "accuracy": 100 * (predicted.argmax(1) == truth).float().mean(),
         "Brier": (predicted - F.one_hot(truth, classes)).square().sum(1).mean(),
-        "prior L1": ((prior if adapt is None else adapt.target_prior) - shares).abs().sum(),
+        "prior L1": ((adapt.target_prior if adapt is not None else prior) - shares).abs().sum(),
     }
     if adapt is not None:
         lower, upper = adapt.target_prior_interval.T
@@ -131,6 +132,28 @@ def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells
     print("interval width by condition:", *(f"{width:.2f}" for width in table("width").mean(0)), flush=True)
 
 
+def leave_one_out(methods: list[str], results: dict[tuple[Any, ...], Any], cells: list[Any], seeds: list[int]) -> None:
+    """Each family gets the method with the best mean gain, less a quarter point a harmed cell, on the others."""
+
+    def gains(method: str, name: str) -> np.ndarray:
+        own = [cell for cell in cells if cell[0] == name]
+        scores = [
+            [[results[(of, *cell, seed)]["accuracy"] for seed in seeds] for cell in own] for of in (method, "none")
+        ]
+        return np.subtract(*scores).mean(1)
+
+    def merit(method: str, others: list[str]) -> float:
+        found = [gains(method, other) for other in others]
+        return np.mean([x.mean() for x in found]) - sum((x < -HARM).sum() for x in found) / 4
+
+    names = list(dict.fromkeys(cell[0] for cell in cells))
+    chosen = {name: max(methods, key=partial(merit, others=[x for x in names if x != name])) for name in names}
+    held_out = [gains(method, name) for name, method in chosen.items()]
+    print(f"\nChosen without each family: {chosen}")
+    changes, mean = np.concatenate(held_out), np.mean([x.mean() for x in held_out])
+    print(f"gain {mean:+.1f}, {(changes < -HARM).sum()} cells harmed, worst change {changes.min():+.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -138,6 +161,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--record", type=Path, help="a file that keeps each run's scores; those in it are not rerun")
+    parser.add_argument("--leave_out", action="store_true", help="choose among the methods without each family in turn")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
@@ -158,6 +182,8 @@ def main() -> None:
                     with record.open("a", encoding="utf-8") as file:
                         print(json.dumps([key, results[key]]), file=file)
         summarize(method, results, cells, options.seeds)
+    if options.leave_out:
+        leave_one_out(options.methods, results, cells, options.seeds)
 
 
 if __name__ == "__main__":

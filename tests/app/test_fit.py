@@ -21,8 +21,6 @@ def test_fit_predict_and_evaluate(capsys, monkeypatch):
     fit(
         "--trainer.max_steps=80",
         "--backbone_lr_factor=1",
-        "--adaptation.losses=[]",
-        "--adaptation.batch_norm=source",
         "--validation=source",
         "--trainer.check_val_every_n_epoch=20",
     )
