@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
+import torch
 
 from tests.helpers import ROOT, blobs, without_verdicts
 
@@ -46,9 +47,12 @@ def test_the_text_model(run):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "awful", "poor", "terrible", "disappointment"]
     words += ["wonderful", "delight", "great", "lovely"]
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained("tiny")
-    BertModel(
-        BertConfig(vocab_size=13, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
-    ).save_pretrained("tiny")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    encoder = BertModel(BertConfig(vocab_size=13, hidden_dropout_prob=0, **sizes))
+    # Without positions, a word means the same in the target's longer sentences.
+    torch.nn.init.zeros_(encoder.embeddings.position_embeddings.weight)
+    encoder.embeddings.word_embeddings.weight.data[5:] *= 50
+    encoder.save_pretrained("tiny")
     shares = numbers(
         r"(\d\.\d{4})[,\]]",
         run("text_model.py", "--model", "tiny", "--steps", 150, "--lr", 3e-3).rpartition("truly")[2],
@@ -102,7 +106,10 @@ def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs(run, monkeypatch):
     monkeypatch.setitem(families, "heart", families["heart"]._replace(pairs="one>other", steps=40))
     Path("heart").mkdir()
     for seed, name in enumerate(("one", "other")):
-        np.savez(f"heart/{name}", **dict(zip("xy", map(np.array, blobs([400] * 2, spread=3, seed=seed)), strict=True)))
+        np.savez(
+            f"heart/{name}",
+            **dict(zip("xy", map(torch.Tensor.numpy, blobs([400] * 2, spread=2, seed=seed)), strict=True)),
+        )
     arguments = ".", "defaults", "no_mcc", "--families", "heart", "--record", "runs.jsonl"
     output = run("wide_benchmark.py", *arguments)
     assert min(numbers(r"gain (\S+),", output)) > 5 and numbers(r"(\d+) of 4 cells harmed", output) == [0, 0]

@@ -17,8 +17,8 @@ from lightning_ctc.engine.learner import Learner
 from lightning_ctc.engine.looks import Looks
 from lightning_ctc.functional._final_prior import (
     bayes_offsets,
+    calibration,
     calibration_slack,
-    centring_offsets,
     likeliest_prior,
     share_bounds,
     within_spread,
@@ -103,9 +103,10 @@ class Pilot:
 
         if learner.recipe.losses:
             # The adapted model has taken on the target's balance already.
-            prior, offsets = logits.softmax(1).mean(0), torch.zeros_like(source_prior)
+            factor, prior, offsets = 1.0, logits.softmax(1).mean(0), torch.zeros_like(source_prior)
         else:
-            offsets = self._centring(task, source_prior, min(seen, FINAL_SOURCE_ROWS))
+            factor, offsets = self._calibration(task, source_prior, min(seen, FINAL_SOURCE_ROWS))
+            logits = factor * logits
             shares = (logits + offsets).softmax(1)
             prior = likeliest_prior(shares, source_prior, DOUBT * inputs_differ) if estimates else given.float()
             move = bayes_offsets(prior, source_prior)
@@ -115,7 +116,7 @@ class Pilot:
             bounds = share_bounds(prior, len(logits), inputs_differ=inputs_differ, slack=slack)
             self.ending |= {"prior": prior, "bounds": bounds}
         if corrects:
-            self._correct(offsets, self.ending)
+            self._correct(offsets / factor, self.ending)
 
     def go_on(self, head: str) -> None:
         """Training continues from the bias that it had reached."""
@@ -141,11 +142,11 @@ class Pilot:
         first, *others = (surveyor.source(surveyor.example, seed) for seed in range(3))
         return not all(gather_objects(all(_are_alike(first, other) for other in others)))
 
-    def _centring(self, task: Task, source_prior: Tensor, rows: int) -> Tensor:
+    def _calibration(self, task: Task, source_prior: Tensor, rows: int) -> tuple[float, Tensor]:
         source = None if self._mixes else self._looks.source(self._tap.surveyor, task, rows, features=False)
         if source is None or source.logits is None or source.labels is None:
-            return torch.zeros_like(source_prior)
-        return centring_offsets(source.logits, source.labels, source_prior)
+            return 1.0, torch.zeros_like(source_prior)
+        return calibration(source.logits, source.labels, source_prior)
 
     def _correct(self, offsets: Tensor, ending: EndingState) -> None:
         surveyor = self._tap.surveyor

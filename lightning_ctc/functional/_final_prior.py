@@ -9,6 +9,8 @@ from lightning_ctc.functional._tensors import TINY, normalize
 EM_ROUNDS = 100
 #: When the inputs differ, a target of any size counts for about this many rows a class.
 ROWS_UNDER_SHIFT = 3
+#: On the rows that it was fitted to, a model that is calibrated on fresh ones claims about this much of its skill.
+CLAIMED_SKILL = 0.9
 
 
 def centring_offsets(logits: Tensor, classes: Tensor, source_prior: Tensor) -> Tensor:
@@ -19,6 +21,23 @@ def centring_offsets(logits: Tensor, classes: Tensor, source_prior: Tensor) -> T
     for _ in range(20):
         offsets = offsets + (wanted / (weights @ (logits + offsets).softmax(1) + 1)).log()
     return offsets
+
+
+def calibration(logits: Tensor, classes: Tensor, source_prior: Tensor) -> tuple[float, Tensor]:
+    """A factor of at least 1 and offsets, with which ``factor * logits + offsets`` suit EM.
+
+    EM overshoots on a model that is less sure than it is right, as after few steps or with smoothed labels. Such a
+    model expects less probability on the true class, ``sum(p^2)``, than it puts there.
+    """
+    chance = (normalize(classes.sum(0)) ** 2).sum()
+    for step in range(25):
+        factor = 1.15**step
+        offsets = centring_offsets(factor * logits, classes, source_prior)
+        shares = (factor * logits + offsets).softmax(1)
+        claimed, shown = ((shares * other).sum(1).mean() - chance for other in (shares, classes))
+        if claimed >= CLAIMED_SKILL * shown:
+            break
+    return factor, offsets
 
 
 def likeliest_prior(shares: Tensor, source_prior: Tensor, doubt: float) -> Tensor:

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 
 from lightning_ctc import CDAN, CIC, CTC, MMD, DomainAdaptation
+from lightning_ctc.engine.rules import losses_for
 from tests.helpers import (
     PRIOR,
     SIZES,
@@ -240,7 +241,7 @@ def test_fast_dev_run_and_the_transfer_hooks():
             lengths.append(len(batch))
             return batch
 
-    lengths, adapt = [], DomainAdaptation(target_loader())
+    lengths, adapt = [], DomainAdaptation(target_loader(), losses=[CIC()])
     fit(Counting(), adapt, fast_dev_run=True)
     assert lengths == [2, 2] and adapt.target_prior.shape == (3,)
 
@@ -313,7 +314,7 @@ class Poisoned(torch.utils.data.Dataset):
         return target_rows()[index] * (1 if self.fetched <= 24 else torch.nan)
 
 
-@pytest.mark.parametrize("losses", [lambda: [CTC(), CDAN()], lambda: None])
+@pytest.mark.parametrize("losses", [lambda: [CTC(), CDAN()], lambda: losses_for("sharpen", 12)])
 def test_a_non_finite_loss_names_its_term_and_corrupts_nothing(losses):
     model, adapt = Model(norm=True), DomainAdaptation(Poisoned(), batch_size=12, losses=losses())
     with pytest.raises(FloatingPointError, match=r"'(ctc|mcc)'"):

@@ -219,3 +219,12 @@ def test_three_rows_give_wide_intervals_and_rule_no_class_out():
     model = Adam()
     assert train(model, source, target).target_prior_interval.diff().min() > 0.4
     assert accuracy(model, *blobs([50] * 3, seed=2)) > 0.95
+
+
+def test_a_model_that_is_less_sure_than_it_is_right_does_not_overshoot():
+    class Smoothed(Adam):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1], label_smoothing=0.5)
+
+    adapt = train(Smoothed(outputs=2), *problem(spread=2.2, counts=(420, 180))[:2])
+    assert adapt.target_prior[1].item() == pytest.approx(0.3, abs=0.08) and covers(adapt, torch.tensor([0.7, 0.3]))
