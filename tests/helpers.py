@@ -1,6 +1,7 @@
 """Known shifts, small models and slow, plain references."""
 
 import math
+import struct
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -238,3 +240,37 @@ class Manual(Model):
 
     def configure_optimizers(self):
         return sgd(self.backbone.parameters()), sgd(self.head.parameters())
+
+
+class Poisoned(torch.utils.data.Dataset):
+    """Twelve target rows, which on one pass are multiplied by `value`."""
+
+    def __init__(self, bad_pass, value):
+        self.bad_pass, self.value, self.fetched = bad_pass, value, 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.fetched += 1
+        return target_rows()[index] * (self.value if (self.fetched - 1) // 12 == self.bad_pass else 1)
+
+
+def scaled():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024.0))]}
+
+
+def wandb_records(run):
+    """A run's file is a LevelDB log: 32 KiB blocks of fragments, each after a checksum, a length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, records, pending = next(run.glob("*.wandb")).read_bytes(), 7, [], b""
+    while position + 7 <= len(data):
+        if -position % 32768 < 7:
+            position += -position % 32768
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending, position = pending + data[position + 7 : position + 7 + length], position + 7 + length
+        if kind in (1, 4):
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records

@@ -1,30 +1,15 @@
 import json
 import os
 import signal
-import struct
 from pathlib import Path
 
 import pytest
 import yaml
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.app.support import ACT, exit_code, start_fit
+from tests.helpers import wandb_records
 
 pytestmark = pytest.mark.usefixtures("folders", "quick_report")
-
-
-def read_offline_run(folder):
-    """A run's file is a LevelDB log: 32 KiB blocks of fragments, each after a checksum, a length and a type."""
-    data, position, records, pending = next(folder.glob("*.wandb")).read_bytes(), 7, [], b""
-    while position + 7 <= len(data):
-        if -position % 32768 < 7:
-            position += -position % 32768
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        pending, position = pending + data[position + 7 : position + 7 + length], position + 7 + length
-        if kind in (1, 4):
-            records.append(Record.FromString(pending))
-            pending = b""
-    return records
 
 
 def as_dict(items):
@@ -39,7 +24,7 @@ def test_wandb_holds_the_options_and_the_curves_under_one_id_across_a_resume(mon
     act("backward", lambda trainer, _: trainer.global_step == 1 and os.kill(os.getpid(), signal.SIGTERM))
     assert [exit_code(start_fit(*flags)) for _ in range(2)] == [143, 0]
 
-    jobs = [read_offline_run(folder) for folder in sorted(Path("wandb").glob("offline-run-*"))]
+    jobs = [wandb_records(folder) for folder in sorted(Path("wandb").glob("offline-run-*"))]
     assert [record.exit.exit_code for job in jobs for record in job if record.HasField("exit")] == [143, 0]
     ids = {record.run.run_id for job in jobs for record in job if record.HasField("run")}
     assert ids == {Path("run/wandb_id.txt").read_text().strip()}

@@ -9,7 +9,6 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 
@@ -22,6 +21,7 @@ from tests.helpers import (
     Layers,
     Manual,
     Model,
+    Poisoned,
     Spy,
     assert_same_weights,
     assert_untouched,
@@ -29,20 +29,16 @@ from tests.helpers import (
     fit,
     loader,
     make_trainer,
+    scaled,
     sgd,
     source_loader,
     target_loader,
-    target_rows,
     without_verdicts,
 )
 
 
 def adaptation(**options):
     return DomainAdaptation(target_loader(), **{"losses": [CTC(), CDAN()], "seed": 0, "optimizer": sgd} | options)
-
-
-def scaled(scale=1024.0):
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))]}
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "64-true"])
@@ -301,22 +297,9 @@ def test_an_exception_or_ctrl_c_leaves_nothing_on_the_model(fault, hook, monkeyp
     assert adapt.target_prior.sum().item() == pytest.approx(1)
 
 
-class Poisoned(torch.utils.data.Dataset):
-    """Finite for two batches."""
-
-    fetched = 0
-
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        self.fetched += 1
-        return target_rows()[index] * (1 if self.fetched <= 24 else torch.nan)
-
-
 @pytest.mark.parametrize("losses", [lambda: [CTC(), CDAN()], lambda: losses_for("sharpen", 12)])
 def test_a_non_finite_loss_names_its_term_and_corrupts_nothing(losses):
-    model, adapt = Model(norm=True), DomainAdaptation(Poisoned(), batch_size=12, losses=losses())
+    model, adapt = Model(norm=True), DomainAdaptation(Poisoned(2, torch.nan), batch_size=12, losses=losses())
     with pytest.raises(FloatingPointError, match=r"'(ctc|mcc)'"):
         fit(model, adapt)
     state = adapt.state_dict()
@@ -329,7 +312,7 @@ def test_where_values_cannot_be_read_at_once_the_fault_is_reported_before_any_ch
     for module in ("priors.running", "engine.run", "tap.normalization", "functional._simplex"):
         monkeypatch.setattr(f"lightning_ctc.{module}.is_free_to_read", lambda _: False)
     losses = [CTC(), CDAN(), MMD(), CIC()]
-    adapt = DomainAdaptation(Poisoned(), batch_size=12, losses=losses)
+    adapt = DomainAdaptation(Poisoned(2, torch.nan), batch_size=12, losses=losses)
     with pytest.raises(FloatingPointError, match="'ctc'"):
         fit(Model(), adapt, ModelCheckpoint("."), max_epochs=2, enable_checkpointing=True)
     assert not list(Path().glob("*.ckpt"))

@@ -7,7 +7,6 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, DomainAdaptation, NeighborAgreement
@@ -19,14 +18,15 @@ from tests.helpers import (
     Adam,
     HandWritten,
     Model,
+    Poisoned,
     assert_same_weights,
     blobs,
     fit,
     loader,
     make_trainer,
+    scaled,
     source_loader,
     target_loader,
-    target_rows,
     without_verdicts,
 )
 
@@ -144,23 +144,6 @@ def test_a_losss_own_estimator_is_used(prior):
     )
 
 
-class Overflowing(torch.utils.data.Dataset):
-    """Only the second batch is not finite."""
-
-    fetched = 0
-
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        self.fetched += 1
-        return target_rows()[index] * (torch.inf if 12 < self.fetched <= 24 else 1)
-
-
-def scaled():
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0))]}
-
-
 @pytest.fixture
 def unreadable(monkeypatch):
     """As on an accelerator, where nothing is read back in most steps."""
@@ -174,7 +157,9 @@ def test_an_overflow_is_skipped_statistics_included(policy, is_readable, request
     if not is_readable:
         request.getfixturevalue("unreadable")
     model = Model(norm=True)
-    adapt = DomainAdaptation(Overflowing(), batch_size=12, batch_norm=policy, losses=[MCC(), CIC()], prior="mlls")
+    adapt = DomainAdaptation(
+        Poisoned(1, torch.inf), batch_size=12, batch_norm=policy, losses=[MCC(), CIC()], prior="mlls"
+    )
     with pytest.warns(UserWarning, match="scaler skipped"):
         fit(model, adapt, **scaled()).save_checkpoint("last.ckpt")
     assert model.backbone[1].num_batches_tracked == 3
@@ -183,7 +168,7 @@ def test_an_overflow_is_skipped_statistics_included(policy, is_readable, request
 
 @pytest.mark.parametrize("options", [{"save_weights_only": True}, {"save_on_exception": True}])
 def test_a_fault_that_is_seen_late_never_replaces_a_good_checkpoint(unreadable, options):
-    model, adapt = Model(norm=True), DomainAdaptation(Overflowing(), batch_size=12, losses=[MCC()])
+    model, adapt = Model(norm=True), DomainAdaptation(Poisoned(1, torch.inf), batch_size=12, losses=[MCC()])
     saving = ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False, **options)
     with pytest.raises(FloatingPointError):
         fit(model, adapt, saving, enable_checkpointing=True)

@@ -3,11 +3,11 @@ import csv
 import json
 import os
 import re
-import struct
 import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -18,7 +18,18 @@ from torch import nn
 
 from lightning_ctc import CDAN, CIC, DANN, MMD, AdaptationLoss, Domain, DomainAdaptation, LossMonitor
 from lightning_ctc.reporting.history import History
-from tests.helpers import ROOT, Adam, HandWritten, Model, assert_same_weights, blobs, fit, loader, target_loader
+from tests.helpers import (
+    ROOT,
+    Adam,
+    HandWritten,
+    Model,
+    assert_same_weights,
+    blobs,
+    fit,
+    loader,
+    target_loader,
+    wandb_records,
+)
 
 PLOTS = {f"adapt/plots/{name}" for name in ("prior", "prior_over_time", "embedding", "losses")}
 
@@ -94,6 +105,20 @@ def test_scalars_reach_any_logger_and_figures_reach_tensorboard():
     assert set(EventAccumulator(board.log_dir).Reload().Tags()["images"]) == PLOTS
 
 
+def test_the_diagnosis_reaches_wandbs_config_each_time_that_it_changes():
+    class WandbLogger(CSVLogger):
+        def log_hyperparams(self, params):
+            actions.extend(part["diagnosis"]["action"] for key, part in params.items() if key == "adaptation")
+
+        def log_metrics(self, metrics, step=None):
+            pass
+
+    actions, target = [], loader(blobs([40, 30, 20], shift=1.5, seed=1)[0], batch_size=45)
+    with mock.patch("lightning_ctc.reporting.reporter.log_figures"):
+        fit(Adam(), DomainAdaptation(target), source=loader(*blobs([60] * 3)), max_steps=20, logger=WandbLogger("."))
+    assert actions[0] == "wait" and actions[1:] in (["sharpen"], ["refine"])
+
+
 def test_a_loss_alone_gets_the_same_from_one_callback():
     model, reference, monitor = HandWritten(CIC(), prior=None), HandWritten(CIC(), prior=None), LossMonitor()
     trainer = fit(model, monitor)
@@ -106,28 +131,13 @@ def test_a_loss_alone_gets_the_same_from_one_callback():
         fit(Model(), LossMonitor())
 
 
-def wandb_records(run):
-    """A run's file is a LevelDB log: 32 KiB blocks of fragments, each after a checksum, a length and a type."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, position, records, pending = next(run.glob("*.wandb")).read_bytes(), 7, [], b""
-    while position + 7 <= len(data):
-        if -position % 32768 < 7:
-            position += -position % 32768
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        pending, position = pending + data[position + 7 : position + 7 + length], position + 7 + length
-        if kind in (1, 4):
-            records.append(Record.FromString(pending))
-            pending = b""
-    return records
-
-
 @pytest.mark.parametrize("devices", [1, 2])
 def test_wandb_gets_one_run_with_config_scalars_table_and_plots(devices):
     Path("train.py").write_text(f"""
 import torch, wandb
 from lightning.pytorch.loggers import WandbLogger
 from lightning_ctc import CDAN, DomainAdaptation
+from tests.helpers import wandb_records
 from tests.helpers import Model, fit, target_loader
 adapt = DomainAdaptation(target_loader(24, 6), losses=[CDAN(distribution="bernoulli")])
 trainer = fit(Model(), adapt, logger=WandbLogger(offline=True), log_every_n_steps=1, devices={devices})
