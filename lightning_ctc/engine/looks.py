@@ -34,7 +34,10 @@ class Looks:
 
     @property
     def source_rows(self) -> float:
-        return _rows_of(self._source())
+        loader = self._source()
+        # Without a distributed sampler, each rank holds a source of its own.
+        is_shared = hasattr(getattr(loader, "sampler", None), "num_replicas")
+        return _rows_of(loader) * (1 if is_shared else world_size())
 
     @property
     def target_rows(self) -> float:

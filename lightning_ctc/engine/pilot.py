@@ -19,6 +19,7 @@ from lightning_ctc.functional._final_prior import (
     bayes_offsets,
     calibration,
     calibration_slack,
+    centring_offsets,
     likeliest_prior,
     share_bounds,
     within_spread,
@@ -62,6 +63,8 @@ class Pilot:
         ):
             found = self._first_look(task)
             found = found if learner.recipe.is_default else rules.only_watching(found)
+            if learner.recipe.reweight or learner.objective().prior() is None:
+                found = rules.without_correction(found, "reweight=True" if learner.recipe.reweight else "prior=None")
         elif self.diagnosis is not None and self.diagnosis.action == "wait" and progress >= rules.SECOND_LOOK:
             found = rules.second_look(self.diagnosis, self._looks.target(self._tap.surveyor, task, _rows_for(task)))
         else:
@@ -105,7 +108,7 @@ class Pilot:
             # The adapted model has taken on the target's balance already.
             factor, prior, offsets = 1.0, logits.softmax(1).mean(0), torch.zeros_like(source_prior)
         else:
-            factor, offsets = self._calibration(task, source_prior, min(seen, FINAL_SOURCE_ROWS))
+            factor, offsets = self._calibration(task, source_prior, min(seen, FINAL_SOURCE_ROWS), inputs_differ)
             logits = factor * logits
             shares = (logits + offsets).softmax(1)
             prior = likeliest_prior(shares, source_prior, DOUBT * inputs_differ) if estimates else given.float()
@@ -142,10 +145,13 @@ class Pilot:
         first, *others = (surveyor.source(surveyor.example, seed) for seed in range(3))
         return not all(gather_objects(all(_are_alike(first, other) for other in others)))
 
-    def _calibration(self, task: Task, source_prior: Tensor, rows: int) -> tuple[float, Tensor]:
+    def _calibration(self, task: Task, source_prior: Tensor, rows: int, inputs_differ: bool) -> tuple[float, Tensor]:
         source = None if self._mixes else self._looks.source(self._tap.surveyor, task, rows, features=False)
         if source is None or source.logits is None or source.labels is None:
             return 1.0, torch.zeros_like(source_prior)
+        if inputs_differ:
+            # How sure the model should be on the source says little of the target, and `DOUBT` holds EM back.
+            return 1.0, centring_offsets(source.logits, source.labels, source_prior)
         return calibration(source.logits, source.labels, source_prior)
 
     def _correct(self, offsets: Tensor, ending: EndingState) -> None:

@@ -74,6 +74,12 @@ def only_watching(found: Diagnosis) -> Diagnosis:
     return dataclasses.replace(found, action="watch", reason=f"{evidence}. With `losses=[]`, nothing is changed.")
 
 
+def without_correction(found: Diagnosis, option: str) -> Diagnosis:
+    if found.action != "correct":
+        return found
+    return dataclasses.replace(found, reason=f"{found.reason} But `{option}` switches that correction off.")
+
+
 def losses_for(action: str, target_rows: float) -> list[AdaptationLoss]:
     # A longer memory than the target would hold each row's own earlier prediction several times.
     memory = int(max(5, min(512, target_rows)))

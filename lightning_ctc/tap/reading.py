@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_ctc._batches import tensors
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._tensors import full_precision, normalize
+from lightning_ctc.functional._tensors import full_precision, no_autocast, normalize
 from lightning_ctc.tap.graph import own_rows, rows_fed
 from lightning_ctc.tap.plan import Site
 from lightning_ctc.tap.recording import LayerCall, Recording
@@ -88,7 +88,7 @@ def _in_order_of(prediction: Tensor, heads: list[LayerCall], features: Tensor) -
     if fed is None:
         raise _not_flat_error(heads[0].name, own_rows(heads[0], heads[0].output))
     shares = normalize((fed == torch.arange(len(prediction), device=fed.device)[:, None]).float())
-    with torch.autocast(features.device.type, enabled=False):
+    with no_autocast(features.device):
         return shares.to(full_precision(features)) @ full_precision(features)
 
 

@@ -88,7 +88,7 @@ def test_a_resumed_job_does_not_replay_the_first_batches(monkeypatch):
     seen = []
     monkeypatch.setattr("lightning_ctc.app.images.read_image", lambda path, _: seen.append(path) or Image.open(path))
     for steps in (1, 2):
-        fit("--resume", "--batch_size=6", f"--trainer.max_steps={steps}")
+        fit("--resume", "--batch_size=6", "--adaptation.losses+=MCC", f"--trainer.max_steps={steps}")
     source = [path for path in seen if path.parent.parent.name == "source"]
     assert len(source) == 12 and source[:6] != source[6:]
 

@@ -1,8 +1,8 @@
 """The default recipe finds out what kind of shift it has, acts on that, and says so."""
 
 import copy
-import logging
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -40,10 +40,10 @@ def covers(adapt, truth):
     return bool(((lower <= truth) & (truth <= upper)).all())
 
 
-def test_where_only_the_balance_differs_only_the_bias_moves_and_accuracy_rises(caplog):
+def test_where_only_the_balance_differs_only_the_bias_moves_and_accuracy_rises():
     source, target, x, y = problem(spread=2.2)
     reference, model = plain(Adam(norm=True, dropout=0.2), source), Adam(norm=True, dropout=0.2)
-    with caplog.at_level(logging.INFO):
+    with mock.patch("lightning_ctc.engine.pilot.rank_zero_info") as log:
         adapt = train(model, source, target)
     assert (adapt.diagnosis.shift, adapt.diagnosis.action) == ("balance", "correct")
     assert_same_weights(model.backbone, reference.backbone, atol=0)
@@ -52,7 +52,7 @@ def test_where_only_the_balance_differs_only_the_bias_moves_and_accuracy_rises(c
     assert (adapt.target_prior - SKEWED).abs().sum() < 0.15 and covers(adapt, SKEWED)
     assert torch.equal(adapt.adjust_logits(x[:, :3]), x[:, :3])
     adapt.write_report("report.html")
-    for text in (caplog.text, Path("report.html").read_text(encoding="utf-8")):
+    for text in (log.call_args.args[0], Path("report.html").read_text(encoding="utf-8")):
         assert "No shift of the inputs was found" in text
 
 
@@ -135,7 +135,8 @@ def test_a_head_that_cannot_carry_the_correction_is_left_and_named(obstacle):
 def test_without_a_prior_nothing_is_corrected():
     source, target, *_ = problem(spread=2.2)
     model = Adam()
-    assert train(model, source, target, steps=20, prior=None).target_prior is None
+    adapt = train(model, source, target, steps=20, prior=None)
+    assert adapt.target_prior is None and "`prior=None` switches that correction off" in adapt.diagnosis.reason
     assert_same_weights(model, plain(Adam(), source, 20), atol=0)
 
 
