@@ -54,6 +54,13 @@ class Timed(L.LightningModule):
 
 
 class EveryOtherStep(DomainAdaptation):
+    def on_train_start(self, trainer: L.Trainer, pl_module: Timed) -> None:
+        # The callback fetches the target's batch inside this method, which the hand-written steps must not pay for.
+        plugin, plain = trainer.precision_plugin, trainer.precision_plugin.convert_input
+        super().on_train_start(trainer, pl_module)
+        ours = plugin.convert_input
+        plugin.convert_input = lambda batch: (plain if trainer.global_step % 2 else ours)(batch)
+
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: Timed, batch: Any, batch_idx: int) -> None:
         if batch_idx % 2 == 0:
             super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
