@@ -28,7 +28,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from wide_data import CONDITIONS, FAMILIES, make_pair
 
-from lightning_ctc import CDAN, CIC, CTC, MCC, DomainAdaptation
+from lightning_ctc import CDAN, CIC, CTC, MCC, MMD, DomainAdaptation
 from lightning_ctc.engine import rules
 
 #: A cell is harmed when it ends more than this many points below no adaptation.
@@ -42,6 +42,7 @@ METHODS: dict[str, Callable[[], dict[str, Any]]] = {
     "cdan_gaussian": lambda: {"losses": [CDAN(mapping="random", distribution="gaussian")]},
     "cdan_bernoulli": lambda: {"losses": [CDAN(mapping="random", distribution="bernoulli")]},
     "mcc": lambda: {"losses": [MCC()]},
+    "mmd": lambda: {"losses": [MMD()], "prior": None},
 }
 
 #: The defaults with a part added or taken out. Each gives the names in the library's private rules to replace.
@@ -81,7 +82,12 @@ class FamilyNetwork(Network):
         self.layers, self.steps = nn.Sequential(*layers, nn.Linear(64, classes)), steps
 
 
-def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int) -> dict[str, Any]:
+def logits_file(folder: Path, *key: Any) -> Path:
+    """``key`` is the method, family, pair, condition and seed."""
+    return folder / ("-".join(map(str, key)).replace(">", "-to-").replace(" ", "_") + ".pt")
+
+
+def run(root: Path, keep: Path | None, method: str, name: str, pair: str, condition: str, seed: int) -> dict[str, Any]:
     family = FAMILIES[name]
     source, target = make_pair(root, family, pair, condition, seed)
     rows, truth = target.tensors
@@ -93,14 +99,20 @@ def run(root: Path, method: str, name: str, pair: str, condition: str, seed: int
     with mock.patch.dict(vars(rules), VARIANTS.get(method, {})):
         L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, loader)
     with torch.no_grad():
-        predicted = model.eval().layers(rows).softmax(1)
+        logits = model.eval().layers(rows)
+    if keep is not None:
+        keep.mkdir(parents=True, exist_ok=True)
+        saved = {"logits": logits, "weights": model.layers.state_dict()}
+        torch.save(saved, logits_file(keep, method, name, pair, condition, seed))
+    predicted = logits.softmax(1)
+    estimate = None if adapt is None else adapt.target_prior
     shares, prior = (labels.bincount(minlength=classes) / len(labels) for labels in (truth, source.tensors[1]))
     scores = {
         "accuracy": 100 * (predicted.argmax(1) == truth).float().mean(),
         "Brier": (predicted - F.one_hot(truth, classes)).square().sum(1).mean(),
-        "prior L1": ((adapt.target_prior if adapt is not None else prior) - shares).abs().sum(),
+        "prior L1": ((prior if estimate is None else estimate) - shares).abs().sum(),
     }
-    if adapt is not None:
+    if estimate is not None:
         lower, upper = adapt.target_prior_interval.T
         scores |= {"covered": ((lower <= shares) & (shares <= upper)).float().mean(), "width": (upper - lower).mean()}
     found = None if adapt is None else adapt.diagnosis
@@ -161,6 +173,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--record", type=Path, help="a file that keeps each run's scores; those in it are not rerun")
+    parser.add_argument("--logits", type=Path, help="a folder that keeps each run's target logits and weights")
     parser.add_argument("--leave_out", action="store_true", help="choose among the methods without each family in turn")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -177,7 +190,7 @@ def main() -> None:
             if (key := (name, *cell, seed)) not in results:
                 usual = results.get(("defaults", *cell, seed), {})
                 is_same = usual.get("action") in SAME_AS_DEFAULTS.get(name, ())
-                results[key] = usual if is_same else run(options.data, *key)
+                results[key] = usual if is_same else run(options.data, options.logits, *key)
                 if record:
                     with record.open("a", encoding="utf-8") as file:
                         print(json.dumps([key, results[key]]), file=file)
