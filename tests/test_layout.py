@@ -5,7 +5,20 @@ import ast
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "lightning_ctc"
-LAYERS = ["app", "callbacks", "reporting", "engine", "tap", "data", "tasks", "linear", "losses", "priors", "metrics"]
+LAYERS = [
+    "app",
+    "comparison",
+    "callbacks",
+    "reporting",
+    "engine",
+    "tap",
+    "data",
+    "tasks",
+    "linear",
+    "losses",
+    "priors",
+    "metrics",
+]
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
 
 

@@ -100,7 +100,7 @@ def test_the_shift_benchmark_compares_the_estimators_on_a_target_that_lacks_a_cl
     assert len(errors) == 4 and max(errors) < 0.2
 
 
-def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs(run, monkeypatch):
+def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs_for_compare(run, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "recipes")
     families = importlib.import_module("wide_data").FAMILIES
     monkeypatch.setitem(families, "heart", families["heart"]._replace(pairs="one>other", steps=40))
@@ -110,10 +110,13 @@ def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs(run, monkeypatch):
             f"heart/{name}",
             **dict(zip("xy", map(torch.Tensor.numpy, blobs([400] * 2, spread=2, seed=seed)), strict=True)),
         )
-    arguments = ".", "defaults", "no_mcc", "--families", "heart", "--record", "runs.jsonl"
+    arguments = ".", "defaults", "no_mcc", "--families", "heart", "--record", "runs.jsonl", "--logits", "logits"
     output = run("wide_benchmark.py", *arguments)
     assert min(numbers(r"gain (\S+),", output)) > 5 and numbers(r"(\d+) of 4 cells harmed", output) == [0, 0]
     assert run("wide_benchmark.py", *arguments) == output and len(Path("runs.jsonl").read_text().splitlines()) == 12
+    output = run("compare_benchmark.py", ".", "--logits=logits", "--families=heart", "--methods=defaults")
+    assert min(numbers(r"covered +([\d.]+)%", output)) >= 75
+    assert numbers(r"width ([\d.]+)", output)[0] < numbers(r"random rows ([\d.]+)", output)[0]
 
 
 def test_the_papers_experiments(run):

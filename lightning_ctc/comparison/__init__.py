@@ -1,0 +1,6 @@
+"""Which of two classifiers is more accurate on a target that has few labels or none."""
+
+from lightning_ctc.comparison.comparing import compare
+from lightning_ctc.comparison.result import Comparison
+
+__all__ = ["Comparison", "compare"]
