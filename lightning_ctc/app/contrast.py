@@ -18,7 +18,7 @@ def measure_range(domains: Iterable[Images]) -> PixelRange | None:
 
 
 def set_range(images: Images, pixel_range: PixelRange | None, location: Path) -> None:
-    mend = "Give --pixel_range the values of black and white: to `predict`, to `evaluate`, or to a new run's `fit`."
+    mend = "Give --pixel_range the values of black and white: to this command, to `Predictor`, or to a new run's `fit`."
     if pixel_range is None and images.floating:
         raise ValueError(f"{images.floating[0]} has floating-point pixels, for which this run has no scale. {mend}")
     images.pixel_range = pixel_range

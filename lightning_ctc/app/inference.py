@@ -1,26 +1,30 @@
 """``lightning-ctc predict`` and ``evaluate``."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import multiclass_accuracy, multiclass_recall
-from tqdm import tqdm
 
 from lightning_ctc.app.classes import class_indices
-from lightning_ctc.app.classifier import ImageClassifier, transform_for
-from lightning_ctc.app.contrast import set_range
-from lightning_ctc.app.images import Images
-from lightning_ctc.app.listing import Sample, list_images
-from lightning_ctc.app.run_folder import FILES, check_writable, read_checkpoint
-from lightning_ctc.app.scale import as_pixel_range
+from lightning_ctc.app.listing import list_images
+from lightning_ctc.app.run_folder import FILES, check_writable
 from lightning_ctc.app.spreadsheet import write_csv
 from lightning_ctc.app.table import PREDICTIONS, Columns
+from lightning_ctc.app.trained import load_model, logits_by_batch
 
 
-def predict(run: Path, images: Path, output: Path, root: Path | None, path_column: str | None, **reading: Any) -> None:
+def predict(
+    run: Path,
+    images: Path,
+    output: Path,
+    root: Path | None,
+    path_column: str | None,
+    probabilities: bool,
+    **reading: Any,
+) -> None:
     samples = list_images(images, root, labelled=False, columns=Columns(path_column))
     inputs = [images, *(run / name for name in FILES), *(sample.path for sample in samples)]
     if output.is_dir() or (output.exists() and any(path.exists() and path.samefile(output) for path in inputs)):
@@ -28,21 +32,27 @@ def predict(run: Path, images: Path, output: Path, root: Path | None, path_colum
             f"--output {output} is a folder, the input itself or part of the run. Name a CSV file to write."
         )
     check_writable(output)
-    model = _load(run)
-    confidences, indices = _classify(model, samples, images, **reading)
-    labels = [model.hparams["classes"][index] for index in indices.tolist()]
+    model, paths = load_model(run), [sample.path for sample in samples]
+    classes = model.hparams["classes"]
+    batches = logits_by_batch(model, paths, images, **reading)
+    header = PREDICTIONS + [f"p({name})" for name in classes if probabilities]
+    rows = zip(paths, _predictions(batches, classes, probabilities), strict=True)
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(output, PREDICTIONS, zip((sample.path for sample in samples), labels, confidences.tolist(), strict=True))
+    write_csv(output, header, ([path, *cells] for path, cells in rows))
     print(f"Wrote {len(samples):,} predictions to {output}")
 
 
 def evaluate(
     run: Path, images: Path, root: Path | None, path_column: str | None, label_column: str | None, **reading: Any
 ) -> None:
-    samples, model = list_images(images, root, labelled=True, columns=Columns(path_column, label_column)), _load(run)
+    samples, model = (
+        list_images(images, root, labelled=True, columns=Columns(path_column, label_column)),
+        load_model(run),
+    )
     classes = model.hparams["classes"]
     truth = torch.tensor(class_indices([str(sample.label) for sample in samples], classes, images))
-    predicted = _classify(model, samples, images, **reading)[1]
+    batches = logits_by_batch(model, [sample.path for sample in samples], images, **reading)
+    predicted = torch.cat([logits.argmax(1) for logits in batches])
     counts = truth.bincount(minlength=len(classes))
     recalls = multiclass_recall(predicted, truth, len(classes), average=None)
     print(f"Accuracy           {multiclass_accuracy(predicted, truth, len(classes), average='micro'):.2%}")
@@ -51,26 +61,8 @@ def evaluate(
         print(f"{f'{recall:.2%}' if count else '-':>8}  {count:>7}  {name if name.isprintable() else repr(name)}")
 
 
-def _load(run: Path) -> ImageClassifier:
-    checkpoint = read_checkpoint(run)
-    model = ImageClassifier(**checkpoint["hyper_parameters"])
-    model.load_state_dict(checkpoint["state_dict"])
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
-
-
-@torch.no_grad()
-def _classify(
-    model: ImageClassifier,
-    samples: list[Sample],
-    location: Path,
-    *,
-    pixel_range: list[float] | None,
-    batch_size: int,
-    num_workers: int,
-) -> tuple[Tensor, Tensor]:
-    """Each image's highest probability, and its class."""
-    images = Images([sample.path for sample in samples], transform_for(model.hparams["preprocessing"], training=False))
-    set_range(images, as_pixel_range(pixel_range) or model.hparams["pixel_range"], location)
-    batches = tqdm(DataLoader(images, batch_size, num_workers=num_workers), unit="batch", disable=None, leave=False)
-    best = [model(batch.to(model.device)).softmax(1).cpu().max(1) for (batch,) in batches]
-    return torch.cat([part.values for part in best]), torch.cat([part.indices for part in best])
+def _predictions(batches: Iterator[Tensor], classes: list[str], probabilities: bool) -> Iterator[list[Any]]:
+    for logits in batches:
+        for shares in logits.softmax(1):
+            each = [f"{share:.6f}" for share in shares.tolist()] if probabilities else []
+            yield [classes[int(shares.argmax())], float(shares.max()), *each]

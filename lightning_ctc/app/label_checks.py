@@ -32,10 +32,9 @@ def check_labels(file: Path, paths: dict[int, Path], labels: dict[int, str]) -> 
                 f"{file}, lines {first} and {line} give {paths[line]} the labels {labels[first]!r} and {label!r}."
                 " Keep one label an image."
             )
-    _warn_of_slips(file, labels)
 
 
-def _warn_of_slips(file: Path, labels: dict[int, str]) -> None:
+def warn_of_slips(file: Path, labels: dict[int, str]) -> None:
     counts = Counter(labels.values())
     words = [label for label in counts if as_number(label) is None]
     spellings: dict[str, str] = {}

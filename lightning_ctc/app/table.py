@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lightning_ctc.app.classes import as_number
 from lightning_ctc.app.finder import Finder, has_image_extension
-from lightning_ctc.app.label_checks import check_labels
+from lightning_ctc.app.label_checks import check_labels, warn_of_slips
 from lightning_ctc.app.spreadsheet import unescape
 
 PREDICTIONS = ["path", "label", "confidence"]
@@ -28,6 +28,8 @@ class Columns(NamedTuple):
     path: str | None = None
     label: str | None = None
     required: bool = True
+    #: A sheet that a person is filling in with known classes: rows without a label are passed over.
+    is_sheet: bool = False
 
 
 @dataclass
@@ -97,8 +99,14 @@ def read_table(
     if not labelled:
         return [(path, None) for path in paths.values()]
     labels = _labels(table, path_column, columns)
+    if columns.is_sheet:
+        labels = {line: label for line, label in labels.items() if label}
+        if not labels:
+            raise ValueError(f"{file} has no label yet. Fill some in, and save it as CSV.")
     check_labels(file, paths, labels)
-    return [(path, labels[line]) for line, path in paths.items()]
+    if not columns.is_sheet:
+        warn_of_slips(file, labels)
+    return [(paths[line], label) for line, label in labels.items()]
 
 
 def _parse(file: Path, text: str) -> _Table:

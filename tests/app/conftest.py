@@ -1,9 +1,11 @@
+import shutil
 import warnings
 from pathlib import Path
 
 import pytest
 
 from tests.app.support import Act, paint
+from tests.helpers import ROOT
 
 
 @pytest.fixture
@@ -17,6 +19,12 @@ def folders(isolated, monkeypatch):
     # A run of a few steps may or may not earn these, which the reporting tests assert.
     for verdict in ("The estimated target prior is unreliable", "The discriminator won", ".*predictions collapsed"):
         warnings.filterwarnings("ignore", verdict)
+
+
+@pytest.fixture
+def run(folders):
+    """A stored run of the three colours."""
+    shutil.copytree(ROOT / "tests/fixtures/run_format_1", "run")
 
 
 @pytest.fixture

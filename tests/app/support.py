@@ -41,12 +41,16 @@ def fit(*flags):
 
 
 def start_fit(*flags):
+    return start(*FIT, *flags)
+
+
+def start(*arguments):
     """In a process group of its own, with its output in ``job.log``. A fork need not import torch again."""
 
     def job():
         os.setpgid(0, 0)
         sys.stdout = sys.stderr = open("job.log", "a", encoding="utf-8")  # noqa: SIM115
-        fit(*flags)
+        main(arguments)
 
     process = multiprocessing.get_context("fork").Process(target=job)
     process.start()
@@ -65,6 +69,20 @@ def read_csv(path):
 
 def checkpoint(run="run"):
     return torch.load(f"{run}/checkpoints/last.ckpt", weights_only=True)
+
+
+def edit_run(run, change):
+    """``change(hyperparameters, weights)``"""
+    stored = checkpoint(run)
+    change(stored["hyper_parameters"], stored["state_dict"])
+    torch.save(stored, f"{run}/checkpoints/last.ckpt")
+
+
+def predicted(run, images, *flags):
+    """The paths and the probabilities that ``predict`` writes."""
+    main(["predict", run, images, "--output=all.csv", "--probabilities", *flags])
+    rows = [list(row.values()) for row in read_csv("all.csv")]
+    return [row[0] for row in rows], np.array([row[3:] for row in rows], np.float32)
 
 
 def contents(folder="run"):

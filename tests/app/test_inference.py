@@ -1,6 +1,5 @@
 import io
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -8,18 +7,26 @@ import pytest
 
 from lightning_ctc.app.cli import main
 from tests.app.support import (
+    COLORS,
     contents,
     fit,
     read_csv,
 )
-from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("folders", "quick_report")
 
 
-@pytest.fixture
-def run():
-    shutil.copytree(ROOT / "tests/fixtures/run_format_1", "run")
+def test_every_classs_probability(run):
+    main(["predict", "run", "target", "--output=out.csv", "--probabilities"])
+    for row in read_csv("out.csv"):
+        shares = {name: float(row[f"p({name})"]) for name in COLORS}
+        assert sum(shares.values()) == pytest.approx(1, abs=1e-5) and len(row) == 6
+        assert (
+            shares[row["label"].lstrip("'")]
+            == max(shares.values())
+            == pytest.approx(float(row["confidence"]), abs=6e-5)
+        )
+    main(["evaluate", "run", "out.csv"])
 
 
 def test_predict_without_a_run():

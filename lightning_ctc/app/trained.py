@@ -1,0 +1,38 @@
+"""A run's model, loaded and applied to files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from lightning_ctc.app.classifier import ImageClassifier, transform_for
+from lightning_ctc.app.contrast import set_range
+from lightning_ctc.app.images import Images
+from lightning_ctc.app.run_folder import read_checkpoint
+from lightning_ctc.app.scale import as_pixel_range
+
+
+def load_model(run: Path, device: str | torch.device | None = None) -> ImageClassifier:
+    checkpoint = read_checkpoint(run)
+    with torch.random.fork_rng(devices=[]):
+        model = ImageClassifier(**checkpoint["hyper_parameters"])
+    model.load_state_dict(checkpoint["state_dict"])
+    return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval().requires_grad_(False)
+
+
+def logits_by_batch(
+    model: ImageClassifier,
+    paths: Sequence[Path],
+    location: Path,
+    *,
+    pixel_range: list[float] | None,
+    batch_size: int,
+    num_workers: int,
+) -> Iterator[Tensor]:
+    images = Images(paths, transform_for(model.hparams["preprocessing"], training=False))
+    set_range(images, as_pixel_range(pixel_range) or model.hparams["pixel_range"], location)
+    batches = tqdm(DataLoader(images, batch_size, num_workers=num_workers), unit="batch", disable=None, leave=False)
+    return (model(batch.to(model.device)).cpu() for (batch,) in batches)
