@@ -1,6 +1,8 @@
-"""Each script runs for a few steps, on data made here. The image configs are in test_cli.py."""
+"""Each script runs for a few steps, on data made here. The image configs are in app/test_recipes.py."""
 
+import gzip
 import importlib
+import multiprocessing
 import re
 import runpy
 from pathlib import Path
@@ -53,11 +55,17 @@ def test_the_text_model(run):
     torch.nn.init.zeros_(encoder.embeddings.position_embeddings.weight)
     encoder.embeddings.word_embeddings.weight.data[5:] *= 50
     encoder.save_pretrained("tiny")
-    shares = numbers(
-        r"(\d\.\d{4})[,\]]",
-        run("text_model.py", "--model", "tiny", "--steps", 150, "--lr", 3e-3).rpartition("truly")[2],
+    sad, happy = (
+        [f'"it was, {word}",{label}' for word in part] for label, part in (("sad", words[5:9]), ("happy", words[9:]))
     )
-    assert shares == pytest.approx([0.2, 0.8], abs=0.08)
+    Path("films.csv").write_text("\n".join(["text,label", *sad * 12, *happy * 12]), encoding="utf-8-sig")
+    Path("hotels.csv.gz").write_bytes(gzip.compress("\r\n".join(["text,label", *sad * 16, *happy * 4]).encode()))
+    output = run("text_model.py", "films.csv", "hotels.csv.gz", "--model=tiny", "--steps=60", "--lr=1e-2")
+    assert numbers(r"balance: happy ([\d.]+)", output) == pytest.approx([0.2, 0.2], abs=0.08)
+    assert numbers(r"accuracy ([\d.]+)%", output) == [100, 100]
+    Path("films.csv").write_text("text,label\nawful, poor,sad")
+    with pytest.raises(SystemExit, match="row 1 does not fit"):
+        run("text_model.py", "films.csv", "hotels.csv.gz")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +141,10 @@ def test_the_papers_experiments(run):
     assert {path.name for path in Path("runs/paper").iterdir()} == {"figure2.png", "figure3.png"}
 
 
-def test_the_speed_benchmark(run):
+def test_the_speed_benchmark(run, monkeypatch):
+    # A fork server would import torch again.
+    forking = multiprocessing.get_context("fork")
+    monkeypatch.setattr("multiprocessing.get_context", lambda method=None: forking)
     sizes = ["--rows=2", "--classes=12", "--seconds=0", "--backbone=test_resnet", "--image_size=32", "--steps=3"]
     output = run("speed.py", "mmd", "step", "scaling", *sizes)
     assert min(numbers(r"ours ([\d.]+) ms", output)) > 0 and "floor" in output
