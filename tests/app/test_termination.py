@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def test_sigterm_to_every_process_saves_and_fails(act, hook, flags, step):
     assert checkpoint()["global_step"] == 6
 
 
-def test_sigterm_to_one_rank_stops_them_all_at_one_step():
+def test_sigterm_to_one_rank_stops_them_all_at_one_step(monkeypatch):
     Path("stop.py").write_text("""
 import os, signal, lightning
 class Stop(lightning.Callback):
@@ -48,8 +49,10 @@ class Stop(lightning.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 """)
     flags = ["--trainer.devices=2", "--trainer.max_steps=9", "--batch_size=4", "--trainer.callbacks+=stop.Stop"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), "."])}
-    command = [sys.executable, "-m", "lightning_ctc", *FIT, *flags]
-    job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert job.returncode == 143, job.stderr
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), "."]))
+    monkeypatch.syspath_prepend(".")
+    # The first rank is a fork that passes for `python -m lightning_ctc`, as which Lightning starts the second.
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", importlib.util.find_spec("lightning_ctc.__main__"))
+    monkeypatch.setattr("sys.argv", ["lightning_ctc", *FIT, *flags])
+    assert exit_code(start_fit(*flags)) == 143, Path("job.log").read_text(encoding="utf-8")
     assert checkpoint()["global_step"] == 3
