@@ -1,22 +1,42 @@
-"""Check that N devices train to the same weights as one, with every loss at once.
+"""Check and time adaptation on this machine's GPUs, with every loss at once, and print a table.
 
-python recipes/check_devices.py --devices 8
+    python recipes/check_devices.py --devices 8
+
+Without a GPU only `ddp` runs, unless --only names others.
 """
 
 import argparse
+import importlib.util
+import logging
 import os
+import re
+import subprocess
 import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, DomainAdaptation, NeighborAgreement
 
+ROOT = Path(__file__).resolve().parent.parent
 ROWS_PER_DEVICE, TOLERANCE = 8, 1e-5
+#: The step should cost at most this many hand-written ones.
+COST_AIM = 1.03
+# Lightning starts the other ranks by running this file again. They only take part in the checks of several devices.
+IS_FIRST = "LOCAL_RANK" not in os.environ
+
+#: "ok", "slow", "FAILED" or "not run", and what was found.
+Result = tuple[str, str]
 
 
 class Classifier(L.LightningModule):
@@ -25,6 +45,13 @@ class Classifier(L.LightningModule):
         norm = nn.BatchNorm1d(16) if batch_norm else nn.Identity()
         self.net = nn.Sequential(nn.Linear(6, 16), norm, nn.Tanh(), nn.Linear(16, 3))
 
+    def configure_model(self) -> None:
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            from torch.distributed.fsdp import fully_shard
+
+            for part in (self.net[0], self.net[-1], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         return F.cross_entropy(self.net(batch[0]), batch[1])
 
@@ -32,53 +59,177 @@ class Classifier(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.05)
 
 
-def train(accelerator: str, devices: int, rows: int) -> Tensor:
+def train(
+    options: argparse.Namespace,
+    *,
+    devices: int = 1,
+    batch_norm: bool = True,
+    dtype: torch.dtype = torch.float32,
+    compiled: bool = False,
+    **settings: Any,
+) -> Tensor:
     """Every step's global batch is the whole source and the whole target. Returns the weights and the prior."""
     torch.manual_seed(0)
+    rows = ROWS_PER_DEVICE * options.devices
     labels = torch.arange(rows) % 3
-    source = TensorDataset(torch.randn(rows, 6) + 2 * F.one_hot(labels, 6), labels)
-    target = TensorDataset(torch.randn(rows, 6) + 2 * F.one_hot(labels // 2, 6) + 0.5)
+    source = TensorDataset((torch.randn(rows, 6) + 2 * F.one_hot(labels, 6)).to(dtype), labels)
+    target = TensorDataset((torch.randn(rows, 6) + 2 * F.one_hot(labels // 2, 6) + 0.5).to(dtype))
     losses = [MMD(), CIC(), CTC(components=8), DANN(), CDAN(mapping="random"), MCC(memory=0.9)]
     # Which rows are remembered, once there are more than fit, depends on their order.
     losses.append(NeighborAgreement(memory=rows))
     adapt = DomainAdaptation(
         target, batch_size=rows // devices, losses=losses, optimizer=lambda ours: torch.optim.SGD(ours, 0.05), seed=0
     )
-    model = Classifier(batch_norm=accelerator == "cuda")
-    ranks: dict[str, Any] = {"strategy": "ddp", "sync_batchnorm": accelerator == "cuda"} if devices > 1 else {}
+    model = Classifier(batch_norm).to(dtype)
+    if compiled:
+        model.net = torch.compile(model.net)
     trainer = L.Trainer(
-        accelerator=accelerator,
+        accelerator=options.accelerator,
         devices=devices,
-        precision="64-true",
         max_steps=10,
         callbacks=[adapt],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **ranks,
+        **settings,
     )
     trainer.fit(model, DataLoader(source, rows // devices))
-    return torch.cat([*(weight.detach().cpu().flatten() for weight in model.parameters()), adapt.target_prior])
+    # Sharded weights must be gathered on the device, and Lightning has moved them off it.
+    weights = [x.detach() for x in model.to(trainer.strategy.root_device).parameters()]
+    weights = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in weights]
+    return torch.cat([x.cpu().double().flatten() for x in (*weights, adapt.target_prior)])
 
 
-def main() -> None:
+def gap_between(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().max())
+
+
+def like_float32(options: argparse.Namespace, tolerance: float, *, tf32: bool = False, **settings: Any) -> Result:
+    if options.accelerator != "cuda" and (tf32 or settings.get("precision") == "16-mixed"):
+        return "not run", "needs a GPU"
+    reference = train(options)
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    try:
+        gap = gap_between(train(options, **settings), reference)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    return "ok" if gap <= tolerance else "FAILED", f"{gap:.1e} from eager float32, of {tolerance:g} allowed"
+
+
+def like_one_device(options: argparse.Namespace, *, sharded: bool) -> Result:
+    if options.devices < 2:
+        return "not run", "needs two devices"
+    # SyncBatchNorm needs GPUs, and ModelParallelStrategy does not apply it.
+    syncs = options.accelerator == "cuda" and not sharded
+    run = partial(train, options, batch_norm=syncs, dtype=torch.float64)
+    strategy = ModelParallelStrategy(data_parallel_size=options.devices, tensor_parallel_size=1) if sharded else "ddp"
+    weights = run(devices=options.devices, strategy=strategy, sync_batchnorm=syncs)
+    if not IS_FIRST:
+        return "ok", ""
+    gap = gap_between(weights, options.references[syncs])
+    if gap <= TOLERANCE:
+        return "ok", f"{options.devices} devices equal one{' with SyncBatchNorm' * syncs}, to {gap:.1e}"
+    return "FAILED", f"{options.devices} devices DIFFER from one: weights or priors are up to {gap:.1e} apart"
+
+
+def python(*arguments: str) -> tuple[bool, list[str]]:
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout, done.stderr, file=sys.stderr)
+    return done.returncode == 0, done.stdout.strip().splitlines() or ["see the error above"]
+
+
+def cuda_tests(options: argparse.Namespace) -> Result:
+    if options.accelerator != "cuda":
+        return "not run", "needs a GPU"
+    if not (ROOT / "tests").is_dir() or importlib.util.find_spec("pytest") is None:
+        return "not run", "needs a clone of the repository, and `pip install -e '.[test]'`"
+    # The test of two GPUs runs this file.
+    passed, lines = python("-m", "pytest", "-q", "tests/test_cuda.py", "-k", "not two_gpus")
+    return "ok" if passed else "FAILED", lines[-1]
+
+
+def step_cost(options: argparse.Namespace, precision: str) -> Result:
+    if importlib.util.find_spec("timm") is None:
+        return "not run", "needs `pip install timm`"
+    sizes = ("--backbone", options.backbone, "--image_size", str(options.image_size), "--steps", str(options.steps))
+    passed, lines = python(
+        "recipes/speed.py", "step", "--device", options.accelerator, "--precision", precision, *sizes
+    )
+    line = next((line for line in lines if line.startswith(options.backbone)), lines[-1])
+    ratio = re.search(r"ratio ([\d.]+\d)", line)
+    if not passed or ratio is None:
+        return "FAILED", line
+    return "ok" if float(ratio[1]) <= COST_AIM else "slow", f"{line}; {options.image_size} px, 32 + 32"
+
+
+#: Those of several devices come last, because their processes then stay.
+CHECKS: dict[str, Callable[[argparse.Namespace], Result]] = {
+    "tests": cuda_tests,
+    "bf16": partial(like_float32, tolerance=0.1, precision="bf16-mixed"),
+    "fp16": partial(like_float32, tolerance=0.1, precision="16-mixed"),
+    "tf32": partial(like_float32, tolerance=0.02, tf32=True),
+    "compile": partial(like_float32, tolerance=1e-3, compiled=True),
+    "cost": partial(step_cost, precision="32-true"),
+    "cost-bf16": partial(step_cost, precision="bf16-mixed"),
+    "ddp": partial(like_one_device, sharded=False),
+    "fsdp2": partial(like_one_device, sharded=True),
+}
+OF_SEVERAL = ("ddp", "fsdp2")
+
+
+def attempt(name: str, options: argparse.Namespace) -> Result:
+    try:
+        return CHECKS[name](options)
+    except Exception as error:
+        traceback.print_exc()
+        return "FAILED", f"{type(error).__name__}: see above"
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--devices", type=int, default=max(2, torch.cuda.device_count()))
+    parser.add_argument("--devices", type=int, help="by default every GPU, or two processes")
     parser.add_argument(
         "--accelerator", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument("--only", nargs="+", choices=CHECKS)
+    parser.add_argument("--backbone", default="resnet50", help="whose step is timed")
+    parser.add_argument("--image_size", type=int, default=224)
+    parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
-    rows = ROWS_PER_DEVICE * options.devices
-    # Lightning starts the other ranks by running this file again; only the first process trains the reference.
-    reference = None if "LOCAL_RANK" in os.environ else train(options.accelerator, 1, rows)
-    weights = train(options.accelerator, options.devices, rows)
-    if reference is not None:
-        how = " with SyncBatchNorm" if options.accelerator == "cuda" else ""
-        gap = float((weights - reference).abs().max())
-        if not gap <= TOLERANCE:
-            sys.exit(f"{options.devices} devices DIFFER from one: weights or priors are up to {gap:.1e} apart.")
-        print(f"{options.devices} devices equal one{how}, to {gap:.1e}.")
+    gpus = torch.cuda.device_count()
+    options.devices = options.devices or (gpus if options.accelerator == "cuda" else 2)
+    if options.accelerator == "cuda" and not 0 < options.devices <= gpus:
+        parser.error(f"torch sees {gpus} GPUs. Lower --devices, or pass --accelerator cpu.")
+    options.only = options.only or (list(CHECKS) if options.accelerator == "cuda" else ["ddp"])
+    return options
+
+
+def main() -> None:
+    options = parse()
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    if not IS_FIRST:
+        for name in OF_SEVERAL:
+            if name in options.only:
+                CHECKS[name](options)
+        return
+    on_gpu = options.accelerator == "cuda"
+    # Now, as the callback would wait for the other ranks once they exist.
+    options.references = {
+        syncs: train(options, batch_norm=syncs, dtype=torch.float64)
+        for syncs in {on_gpu and name == "ddp" for name in OF_SEVERAL if name in options.only}
+    }
+    hardware = f"{options.devices} x {torch.cuda.get_device_name()}" if on_gpu else "the CPU: no GPU was tried"
+    print(f"torch {torch.__version__}, Lightning {L.__version__}, on {hardware}.\n")
+    print(f"| {'Check':9} | {'Result':7} | Found\n|{'-' * 11}|{'-' * 9}|{'-' * 7}", flush=True)
+    verdicts = []
+    for name in CHECKS:
+        verdict, found = attempt(name, options) if name in options.only else ("not run", f"pass --only {name}")
+        verdicts.append(verdict)
+        print(f"| {name:9} | {verdict:7} | {found}", flush=True)
+    sys.exit("FAILED" in verdicts)
 
 
 if __name__ == "__main__":
