@@ -3,6 +3,7 @@
 from lightning_ctc import functional, metrics, priors
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
 from lightning_ctc.callbacks.loss_monitor import LossMonitor
+from lightning_ctc.comparison import Comparison, compare
 from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.domain import Domain
 from lightning_ctc.losses.base import AdaptationLoss
@@ -17,6 +18,8 @@ from lightning_ctc.losses.mmd import MMD
 from lightning_ctc.losses.multilinear import RandomizedMultilinearMap
 from lightning_ctc.losses.neighbors import NeighborAgreement
 from lightning_ctc.priors.correction import PriorCorrection
+from lightning_ctc.trained.adapting import adapt_model
+from lightning_ctc.trained.result import AdaptedModel
 
 __version__ = "0.1.0"
 
@@ -28,6 +31,8 @@ __all__ = [
     "MCC",
     "MMD",
     "AdaptationLoss",
+    "AdaptedModel",
+    "Comparison",
     "Context",
     "Diagnosis",
     "Discriminator",
@@ -37,6 +42,8 @@ __all__ = [
     "NeighborAgreement",
     "PriorCorrection",
     "RandomizedMultilinearMap",
+    "adapt_model",
+    "compare",
     "functional",
     "metrics",
     "priors",

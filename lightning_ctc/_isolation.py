@@ -15,26 +15,26 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([part % 2**64 for part in parts]).generate_state(1)[0])
 
 
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":
-        # numpy reads the key back one number at a time, which is ten times as fast from a list.
-        state["state"]["key"] = state["state"]["key"].tolist()
-    return state
+def _restore_numpy(state: Any) -> None:
+    key = state["state"].get("key") if state["bit_generator"] == "MT19937" else None
+    if isinstance(key, np.ndarray):
+        # numpy reads the key one number at a time, which is ten times as fast from a list.
+        state["state"]["key"] = key.tolist()
+    np.random.set_state(state)
 
 
 class RandomState:
     """The global generators of Python, numpy, torch and one accelerator, as they are now."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self._states = random.getstate(), _numpy_state(), torch.get_rng_state()
+        self._states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
         self._device = device if device is not None and device.type != "cpu" else None
         if self._device is not None:
             self._on_device = torch.get_device_module(self._device).get_rng_state(self._device)
 
     def restore(self) -> None:
         random.setstate(self._states[0])
-        np.random.set_state(self._states[1])
+        _restore_numpy(self._states[1])
         torch.set_rng_state(self._states[2])
         if self._device is not None:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)

@@ -63,24 +63,32 @@ def average_over_ranks(tensors: Sequence[Tensor]) -> None:
 
 
 def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shard | None]:
-    """Concatenate every rank's rows in rank order, in two collectives. Ranks may hold different numbers of rows."""
+    own, other, shard = gather_rows(source, target)
+    return Domain(*own), Domain(*other), shard
+
+
+def gather_rows(source: Sequence[Any], target: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Shard | None]:
+    """Concatenate every rank's rows in rank order, in two collectives. Ranks may hold different numbers of rows.
+
+    Each domain is its features, and then other tensors with one entry a row, or ``None``.
+    """
     ranks = world_size()
     if ranks == 1:
         return source, target, None
     own = rank()
-    counts = _exchange_counts([len(source.features), len(target.features)])
+    counts = _exchange_counts([len(source[0]), len(target[0])])
     fields = {
         (side, i): x for side, domain in enumerate((source, target)) for i, x in enumerate(domain) if x is not None
     }
     sizes = [[rows[side] * math.prod(x.shape[1:]) for (side, _), x in fields.items()] for rows in counts]
 
-    local = torch.cat([x.detach().flatten().to(source.features.dtype) for x in fields.values()])
+    local = torch.cat([x.detach().flatten().to(source[0].dtype) for x in fields.values()])
     padded = torch.nn.functional.pad(local, (0, max(map(sum, sizes)) - len(local)))
     received = [torch.empty_like(padded) for _ in range(ranks)]
     dist.all_gather(received, padded)
     pieces = [flat[: sum(size)].split(size) for flat, size in zip(received, sizes, strict=True)]
 
-    gathered: list[list[Any]] = [[None] * 3, [None] * 3]
+    gathered: list[list[Any]] = [[None] * len(source), [None] * len(target)]
     for position, ((side, i), x) in enumerate(fields.items()):
         parts = [pieces[r][position].view(counts[r][side], *x.shape[1:]).to(x.dtype) for r in range(ranks)]
         # DDP will divide by the number of ranks, and only this rank can send gradient into these rows.
@@ -92,7 +100,7 @@ def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shar
     shard = Shard(
         slice(source_start, source_start + counts[own][0]), slice(target_start, target_start + counts[own][1])
     )
-    return Domain(*gathered[0]), Domain(*gathered[1]), shard
+    return gathered[0], gathered[1], shard
 
 
 def _exchange_counts(counts: list[int]) -> list[list[int]]:

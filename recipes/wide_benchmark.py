@@ -8,6 +8,7 @@ score the result.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import logging
@@ -29,7 +30,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from wide_data import CONDITIONS, FAMILIES, make_pair
 
 from lightning_ctc import CDAN, CIC, CTC, MCC, MMD, DomainAdaptation
-from lightning_ctc.engine import rules
+from lightning_ctc.engine import class_ending, rules
+from lightning_ctc.losses import sharpening
 
 #: A cell is harmed when it ends more than this many points below no adaptation.
 HARM = 3
@@ -45,35 +47,45 @@ METHODS: dict[str, Callable[[], dict[str, Any]]] = {
     "mmd": lambda: {"losses": [MMD()], "prior": None},
 }
 
-#: The defaults with a part added or taken out. Each gives the names in the library's private rules to replace.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "defaults": {},
-    "prior_only": {"MOST_OVERLAP": -1},
-    "no_residual": {"MOST_RESIDUAL": -math.inf},
-    "no_overlap": {"MOST_OVERLAP": math.inf},
-    "no_refine": {"LEAST_CUT": -1},
+
+class SteppingCTC(CTC):
+    """The default recipe's losses have no optimizer, so this one steps its own."""
+
+    def compute(self, *arguments: Any) -> Any:
+        adam = vars(self).get("adam") or vars(self).setdefault("adam", torch.optim.Adam(self.parameters(), 2e-3))
+        adam.step()
+        adam.zero_grad()
+        return super().compute(*arguments)
+
+
+def changed_losses(more: Callable[[], list[Any]] = list, **options: Any) -> tuple[Any, str, Any]:
+    def losses_for(*arguments: Any, usual: Any = rules.losses_for, **keywords: Any) -> list[Any]:
+        losses = usual(*arguments, **keywords)
+        for loss in losses:
+            vars(loss).update(options)
+        return losses and losses + more()
+
+    return rules, "losses_for", losses_for
+
+
+UNADAPTED = ("balance", "correct")
+#: The defaults with a part added or taken out. Each gives a private name of the library's with its new value, and
+#: then the actions under which it trains exactly as the defaults do, so that their run stands for it.
+VARIANTS: dict[str, tuple[tuple[Any, str, Any], tuple[str, ...]]] = {
+    "prior_only": ((rules, "MOST_OVERLAP", -1), UNADAPTED),
+    "no_residual": ((rules, "MOST_RESIDUAL", -math.inf), ("correct", "sharpen", "refine")),
+    "no_overlap": ((rules, "MOST_OVERLAP", math.inf), ("balance", "sharpen", "refine")),
+    "no_refine": ((rules, "LEAST_CUT", -1), (*UNADAPTED, "sharpen")),
+    "no_probe": ((class_ending, "LEAST_AGREEMENT", 2), ("balance", "sharpen", "refine")),
+    "no_view": ((rules, "VIEW_SLACK", -math.inf), (*UNADAPTED, "refine")),
+    "no_checks": ((rules, "CHECKS", (2, 2, 2)), (*UNADAPTED, "sharpen", "refine")),
+    "no_mcc": (changed_losses(confusion_delay=None), (*UNADAPTED, "refine")),
+    "no_neighbors": (changed_losses(neighbor_delay=1.0), UNADAPTED),
+    "no_clusters": ((sharpening, "CLUSTER_WEIGHT", 0.0), UNADAPTED),
+    "with_cic": (changed_losses(lambda: [CIC(weight=5.0, delay=0.3)]), UNADAPTED),
+    "with_ctc": (changed_losses(lambda: [SteppingCTC(weight=5.0, delay=0.3)]), UNADAPTED),
 }
-
-
-def changed_losses(without: str = "", more: Callable[[], list[Any]] = list) -> dict[str, Any]:
-    def losses_for(*arguments: Any, usual: Any = rules.losses_for) -> list[Any]:
-        losses = usual(*arguments)
-        return losses and [loss for loss in losses if type(loss).__name__ != without] + more()
-
-    return {"losses_for": losses_for}
-
-
-VARIANTS |= {
-    "no_mcc": changed_losses("MCC"),
-    "no_neighbors": changed_losses("NeighborAgreement"),
-    "no_clusters": changed_losses("ClusterAgreement"),
-    "with_cic": changed_losses(more=lambda: [CIC(weight=5.0, delay=0.3)]),
-}
-METHODS |= dict.fromkeys(VARIANTS, dict)
-#: Under these actions of the defaults, a variant trains exactly as they do, so their run stands for it.
-SAME_AS_DEFAULTS = {"no_residual": ("sharpen", "refine"), "no_overlap": ("balance", "sharpen", "refine")}
-SAME_AS_DEFAULTS |= {"no_refine": ("balance", "correct", "sharpen"), "no_mcc": ("balance", "correct", "refine")}
-SAME_AS_DEFAULTS |= dict.fromkeys(("prior_only", "no_neighbors", "no_clusters", "with_cic"), ("balance", "correct"))
+METHODS |= dict.fromkeys(("defaults", *VARIANTS), dict)
 
 
 class FamilyNetwork(Network):
@@ -96,7 +108,7 @@ def run(root: Path, keep: Path | None, method: str, name: str, pair: str, condit
     model = FamilyNetwork(family.layers(rows[0]), classes, family.steps)
     adapt = None if method == "none" else DomainAdaptation(TensorDataset(rows), batch_size=64, **METHODS[method]())
     loader = DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
-    with mock.patch.dict(vars(rules), VARIANTS.get(method, {})):
+    with mock.patch.object(*VARIANTS[method][0]) if method in VARIANTS else contextlib.nullcontext():
         L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, loader)
     with torch.no_grad():
         logits = model.eval().layers(rows)
@@ -189,7 +201,7 @@ def main() -> None:
         for name, seed, cell in itertools.product(("none", method), options.seeds, cells):
             if (key := (name, *cell, seed)) not in results:
                 usual = results.get(("defaults", *cell, seed), {})
-                is_same = usual.get("action") in SAME_AS_DEFAULTS.get(name, ())
+                is_same = name in VARIANTS and usual.get("action") in VARIANTS[name][1]
                 results[key] = usual if is_same else run(options.data, options.logits, *key)
                 if record:
                     with record.open("a", encoding="utf-8") as file:

@@ -4,6 +4,7 @@ Called with one process, a scenario works on the whole global batch, and is its 
 """
 
 import contextlib
+import copy
 import os
 import sys
 from datetime import timedelta
@@ -16,10 +17,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from lightning_ctc import CDAN, CTC, Domain, DomainAdaptation, distributed
+from lightning_ctc import CDAN, CTC, MMD, Domain, DomainAdaptation, adapt_model, distributed
 from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.priors import BBSE, MLLS
 from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows, without_verdicts
+from tests.tap.steps import Stepping, in_order
+from tests.tasks.dense import label_sets, pictures, pixel_net, sentences, token_net, unlabelled
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 NODES = RANKS // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -119,6 +122,49 @@ def diagnosed(shift):
     return {"model": model.state_dict(), **found}
 
 
+def dense(task):
+    """More positions than a step samples. Every sample gets the same random numbers, so both draw the same."""
+    if task == "pixels":
+        (source, target), net = (
+            (pictures([0.6, 0.3, 0.1], 4, 20), pictures([0.2, 0.3, 0.5], 4, 20, seed=1)[:1]),
+            pixel_net(),
+        )
+        model = Stepping(lambda self, batch: F.cross_entropy(self.net(batch[0]), batch[1]), 0.1, net=net)
+    elif task == "tokens":
+        source, target = sentences([0.6, 0.3, 0.1], 4), unlabelled(sentences([0.2, 0.3, 0.5], 4, seed=1))
+        errors = lambda self, b: F.cross_entropy(self.net(b["input_ids"]).mT, b["labels"], reduction="none")  # noqa: E731
+        model = Stepping(lambda self, batch: errors(self, batch).mean(), 0.1, net=token_net())
+    else:
+        source, target = label_sets([0.5, 0.4, 0.2], 24), label_sets([0.2, 0.4, 0.8], 24, shift=1.0, seed=1)[:1]
+        model = Stepping(lambda self, b: F.binary_cross_entropy_with_logits(self.net(b[0]), b[1]), 0.1, net=Model())
+    source = {key: mine(x) for key, x in source.items()} if task == "tokens" else tuple(map(mine, source))
+    results = {}
+    for name, losses in (("given", [CTC(), CDAN()]), ("default", None)):
+        copied = copy.deepcopy(model)
+        adapt = DomainAdaptation(
+            DataLoader(in_order(target).dataset, 24 // RANKS), losses=losses, optimizer=sgd, seed=0
+        )
+        train(copied, adapt, source=in_order(source, 24))
+        results[name] = copied.state_dict(), adapt.target_prior
+    return results
+
+
+def with_labels_and_unknown_rows():
+    model, few = Model(), loader(*blobs([2, 2, 1], shift=0.7, seed=3))
+    target = loader(blobs([10, 4, 2, 8], shift=0.3, seed=1)[0], batch_size=24 // RANKS)
+    adapt = DomainAdaptation(target, losses=[CTC()], optimizer=sgd, seed=0, labelled_target=few, unknown_classes=True)
+    train(model, adapt)
+    return {"model": model.state_dict(), "prior": adapt.target_prior}
+
+
+def already_trained():
+    source, target = blobs([8] * 3, spread=0.3), blobs([12, 8, 4], shift=1.5, spread=0.3, seed=1)[:1]
+    source, target = (loader(*rows, batch_size=24 // RANKS) for rows in (source, target))
+    with without_verdicts():
+        result = adapt_model(Model(), target, source=source, steps=3, seed=0, progress_bar=False, losses=[MMD()])
+    return {"model": result.model.state_dict(), "prior": result.target_prior}
+
+
 def resumed():
     """From the reference's checkpoint, so with another number of ranks."""
     model, adapt = Model(), DomainAdaptation(target(), losses=[CTC(), CDAN()], optimizer=sgd, seed=0)
@@ -183,6 +229,9 @@ def every_loss():
         "manual": in_callback(lambda: [CTC(), CDAN()], Manual),
         "accumulated": in_callback(lambda: [CTC(), CDAN()], trainer={"accumulate_grad_batches": 2}),
         "uneven callback": uneven_in_callback([9, 3]),
+        **{task: dense(task) for task in ("pixels", "tokens", "labels")},
+        "few and unknown": with_labels_and_unknown_rows(),
+        "trained": already_trained(),
         "resumed": resumed(),
         "estimators": estimators_alone(),
         "collectives": collectives(),

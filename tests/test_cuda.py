@@ -9,6 +9,7 @@ import torch
 from lightning_ctc import DomainAdaptation
 from lightning_ctc.functional import mmd2
 from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, domains, fit, sgd, target_loader
+from tests.test_simulated_device import SCENARIOS, train
 
 pytestmark = pytest.mark.cuda
 
@@ -40,6 +41,14 @@ def test_training_on_a_gpu_equals_the_cpus(precision, tolerance):
     assert_same_weights(model.float(), reference, atol=tolerance)
 
 
+# A GPU draws other random numbers.
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "dropout"])
+def test_each_scenario_of_the_simulated_device_equals_the_cpus(name):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = train(SCENARIOS[name], {"accelerator": "cuda", "devices": 1})[0]
+    torch.testing.assert_close(found, train(SCENARIOS[name], {})[0], atol=1e-3, rtol=0)
+
+
 def test_the_default_step_does_not_synchronise():
     class Strict(Model):
         def training_step(self, batch, batch_idx):
@@ -61,4 +70,5 @@ def test_the_default_step_does_not_synchronise():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_with_sync_batch_norm_equal_one():
     command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cuda"]
+    command += ["--only", "ddp", "fsdp2"]
     assert "with SyncBatchNorm" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -59,6 +59,11 @@ def two_ranks(tmp_path_factory):
         "resumed",
         "estimators",
         "composed",
+        "pixels",
+        "tokens",
+        "labels",
+        "few and unknown",
+        "trained",
     ],
 )
 def test_two_ranks_equal_one_process(two_ranks, case):

@@ -8,6 +8,7 @@ PACKAGE = ROOT / "lightning_ctc"
 LAYERS = [
     "app",
     "comparison",
+    "trained",
     "callbacks",
     "reporting",
     "engine",

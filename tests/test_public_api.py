@@ -28,7 +28,7 @@ def describe(module):
             yield from describe(value)
         elif name in ("Context", "Diagnosis"):
             yield from (f"{path}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
-        else:
+        elif name not in ("AdaptedModel", "Comparison"):  # Only the library builds them.
             yield path + signature(value)
         if inspect.isclass(value):
             ours = {key for kind in value.__mro__ if kind.__module__.startswith("lightning_ctc") for key in vars(kind)}

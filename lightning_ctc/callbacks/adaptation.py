@@ -18,6 +18,7 @@ from lightning_ctc.engine.optimizer import OptimizerFactory
 from lightning_ctc.engine.options import Options
 from lightning_ctc.engine.results import Results
 from lightning_ctc.engine.support import check_setup
+from lightning_ctc.engine.unknown import unknown_score
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import Priors
@@ -37,7 +38,8 @@ class DomainAdaptation(Monitor):
         reweight: Whether the model's own loss is weighted by ``target_prior / source_prior``. ``"auto"`` is no.
         batch_norm: ``"joint"`` (one batch of both domains), ``"target"`` or ``"source"`` (separate batches, with
             running statistics from that domain), or ``"auto"``, which says what it chose.
-        task: ``"multiclass"``, ``"binary"``, ``"regression"`` or ``"auto"``.
+        task: What the labels of a sample, pixel or token are: ``"multiclass"``, ``"binary"``, ``"multilabel"``,
+            ``"regression"`` or ``"auto"``.
         head: The name of the final classifier, whose input is the features. By default it is found.
         features: The name of another layer whose output to align, or a callable that pools the head's input.
         forward: ``forward(pl_module, target_batch)`` runs a target batch at least as far as the head. By default
@@ -47,6 +49,12 @@ class DomainAdaptation(Monitor):
             scheduler, which is stepped with it. The default is Adam at 2e-3.
         batch_size: Target rows a step on each rank, when ``target`` is a Dataset.
         seed: For the target's order and the losses' initial parameters. The default derives from torch's seed.
+        mask: ``mask(target_batch)`` is true at the tokens or pixels that count. It gets the batch as the loader gives
+            it. By default it is the entry ``attention_mask``, or else all count.
+        labelled_target: A DataLoader of a few labelled target rows, in the source's layout. One batch of them goes
+            through your own loss on every step. They need not be a random sample.
+        unknown_classes: Whether the target may hold classes that the source lacks. Rows that seem to are left out of
+            the losses and the prior.
     """
 
     def __init__(
@@ -65,10 +73,15 @@ class DomainAdaptation(Monitor):
         optimizer: OptimizerFactory | None = None,
         batch_size: int | None = None,
         seed: int | None = None,
+        mask: Callable[[Any], Tensor] | None = None,
+        labelled_target: DataLoader[Any] | None = None,
+        unknown_classes: bool = False,
     ) -> None:
         check_count(batch_size=batch_size)
-        overrides = Overrides(head, features, forward, labels)
-        self._options = Options(losses, prior, reweight, batch_norm, task, overrides, optimizer, seed)
+        overrides = Overrides(head, features, forward, labels, mask)
+        self._options = Options(
+            losses, prior, reweight, batch_norm, task, overrides, optimizer, seed, labelled_target, unknown_classes
+        )
         self._target = None if target is None else as_loader(target, batch_size)
         self._batch_size = batch_size
         self._results, self._handoff = Results(), Handoff()
@@ -83,7 +96,7 @@ class DomainAdaptation(Monitor):
 
     @property
     def target_prior(self) -> Tensor | None:
-        """Alpha: one share a class, on the CPU; ``None`` with ``prior=None``, or while there is no estimate yet."""
+        """Alpha, on the CPU: a share a class or a frequency a label. ``None`` with ``prior=None``, or before a fit."""
         priors = self._priors()
         prior = self._options.prior if priors is None else priors.target
         return prior.detach().cpu().clone() if isinstance(prior, Tensor) else None
@@ -98,6 +111,24 @@ class DomainAdaptation(Monitor):
     def diagnosis(self) -> Diagnosis | None:
         """What kind of shift was found, what was done, and why; ``None`` before the first step, or with your losses."""
         return self._collected().diagnosis()
+
+    @property
+    def unknown_share(self) -> float | None:
+        """With ``unknown_classes=True``, once training has ended: the share of the target that fits no class."""
+        found = self._collected().unknown()
+        return None if found is None else found["share"]
+
+    def unknown_score(self, logits: Tensor, features: Tensor | None = None) -> Tensor:
+        """One number a row, higher for a row of no known class. It ranks rows, and is no probability.
+
+        Args:
+            logits: The final model's, in eval mode.
+            features: The head's input for the same rows.
+        """
+        found = self._collected().unknown()
+        if found is None:
+            raise RuntimeError("There is no score yet: pass `unknown_classes=True`, and let `fit` end.")
+        return unknown_score(found, logits, features)
 
     def adjust_logits(self, logits: Tensor) -> Tensor:
         """Move logits from the source's class balance to the target's, unless the model already has that balance.

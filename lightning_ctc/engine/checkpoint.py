@@ -10,7 +10,7 @@ from typing import Any, TypedDict, TypeVar, cast
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 
 T = TypeVar("T")
 
@@ -42,6 +42,31 @@ class PriorsState(TypedDict):
     target: Tensor | None
     margin: Tensor | None
     bounds: Tensor | None
+    multilabel: bool
+
+
+class Findings(TypedDict, total=False):
+    """What the first look measured, for later decisions. docs/methods.md defines the terms."""
+
+    overlap: float
+    distance: float
+    #: The neighbour cut to expect of a run that goes well, and how many checks against it have been made.
+    usual_cut: float
+    checks: int
+    checks_by_view: bool
+    #: The mean and the axes of the view of the raw inputs.
+    view: tuple[Tensor, ...]
+    seems_unknown: bool
+    has_source: bool
+
+
+class UnknownState(TypedDict):
+    """Of each domain, a sample's unit features and centred logits under the final model."""
+
+    share: float
+    is_sharpened: bool
+    source: list[Tensor]
+    target: list[Tensor]
 
 
 class EndingState(TypedDict):
@@ -51,6 +76,9 @@ class EndingState(TypedDict):
     bounds: Tensor | None
     bias: Tensor | None
     corrected_bias: Tensor | None
+    #: Any other tensor of the model that was changed, by its name: before, and after.
+    replaced: dict[str, tuple[Tensor, Tensor]]
+    unknown: UnknownState | None
 
 
 class RunState(TypedDict):
@@ -59,9 +87,11 @@ class RunState(TypedDict):
     origin: tuple[int, float]
     #: The pass over the target, and how many of its rows all ranks together have used.
     target_position: tuple[int, int]
+    #: The same for ``labelled_target``, if there is one.
+    labelled_position: tuple[int, int] | None
     head: str
     batch_norm: str
-    #: ``kind``, ``num_classes``, and a regression's ``edges``.
+    #: ``kind``, ``num_classes``, ``multilabel``, and a regression's ``edges``.
     task: dict[str, Any]
     num_features: int
     recipe: RecipeState
@@ -72,7 +102,10 @@ class RunState(TypedDict):
     priors: PriorsState
     #: The fields of a ``Diagnosis``.
     diagnosis: dict[str, Any] | None
+    findings: Findings
     ending: EndingState | None
+    #: Of a segmentation: a few small target pictures, each with its predicted classes.
+    pictures: list[tuple[Tensor, Tensor]]
 
 
 class HistoryState(TypedDict):
@@ -105,8 +138,16 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe, "priors": state["priors"] | {"bounds": None}, "diagnosis": None, "ending": None}
 
 
+def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    if "recipe" not in state:
+        return state
+    ending = state["ending"] and state["ending"] | {"replaced": {}, "unknown": None}
+    priors = state["priors"] | {"multilabel": False}
+    return state | {"priors": priors, "ending": ending, "findings": {}, "pictures": [], "labelled_position": None}
+
+
 #: For each older format, what turns it into the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_format_1}
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def opened(stored: Mapping[str, Any], owner: str) -> CallbackState:

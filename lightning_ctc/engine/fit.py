@@ -18,7 +18,7 @@ from lightning_ctc.engine.options import Options
 from lightning_ctc.engine.progress import position, progress
 from lightning_ctc.engine.run import Adapt, Run, Step
 from lightning_ctc.engine.saving import SavingGuard
-from lightning_ctc.engine.support import check_optimizers
+from lightning_ctc.engine.support import check_optimizers, check_sharding
 from lightning_ctc.tap.explore import no_head_error
 from lightning_ctc.tap.patches import Patches
 from lightning_ctc.tap.recording import FUNCTION
@@ -42,6 +42,7 @@ class Fit:
         saved: RunState | None,
     ) -> None:
         check_optimizers(trainer)
+        check_sharding(trainer, model)
         self._trainer, self._model, self._target, self._batch_size = trainer, model, target, batch_size
         self._origin = None if saved is None else saved["origin"]
         self._patches, self._lasting = Patches(), Patches()
@@ -108,8 +109,8 @@ class Fit:
 
     def begin_validation(self) -> None:
         run = self.run
-        if run.learner and run.task and run.task.has_logits and run.head != FUNCTION:
-            prior = run.learner.objective().prior()
+        if run.learner and run.task and run.task.has_one_class and run.head != FUNCTION:
+            prior = run.learner.prior()
             prior = run.learner.running.source_prior if prior is None else prior
             self._validation = ValidationTap(self._model, run.head, prior)
 

@@ -8,8 +8,9 @@ from lightning_ctc.tap.target_pass import Host
 
 _MODEL_METHODS = (
     *("log", "log_dict", "print"),
-    *("manual_backward", "zero_grad", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"),
+    *("zero_grad", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"),
 )
+_TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> Host:
@@ -19,7 +20,8 @@ def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> H
         batch = model._on_before_batch_transfer(convert(batch), dataloader_idx=0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
-    def silence(patches: Patches, stand_in: Callable[..., Any]) -> None:
+    def silence(patches: Patches, stand_in: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        patches.set(model, "manual_backward", backward)
         for name in _MODEL_METHODS:
             patches.set(model, name, stand_in)
         patches.set(trainer, "_loggers", [_Absorbing(stand_in) for _ in trainer.loggers])
@@ -32,7 +34,9 @@ def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> H
         for config in trainer.lr_scheduler_configs:
             patches.set(config.scheduler, "step", stand_in)
 
-    return Host(transfer, silence, trainer.precision_plugin.train_step_context)
+    hooks = [getattr(owner, name) for owner in (model, trainer.datamodule) if owner is not None for name in _TRANSFERS]
+    has_hooks = not all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+    return Host(transfer, silence, trainer.precision_plugin.train_step_context, has_hooks)
 
 
 class _Absorbing:

@@ -2,35 +2,43 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_ctc._module import FullPrecisionModule
+from lightning_ctc._sharding import edited, own_type, whole
 from lightning_ctc.engine.recipe import Recipe
-from lightning_ctc.functional._labels import as_prior
+from lightning_ctc.functional._labels import as_frequencies, as_prior
 from lightning_ctc.losses.base import AdaptationLoss, as_part, chosen_estimator, set_sizes
 from lightning_ctc.losses.objective import Objective
 from lightning_ctc.losses.projection import Projection
+from lightning_ctc.losses.unknown import UnknownRows
+from lightning_ctc.priors.frequencies import RunningFrequencies
 from lightning_ctc.priors.running import Priors, RunningPrior
+from lightning_ctc.tasks.base import Task
 
 
 class Learner(FullPrecisionModule):
     """Its ``state_dict`` is a checkpoint's ``objective``."""
 
     def __init__(
-        self, recipe: Recipe, num_features: int, num_classes: int, head: nn.Linear | None, like: Tensor
+        self, recipe: Recipe, num_features: int, task: Task, head: Any, like: Tensor, *, unknown_classes: bool = False
     ) -> None:
         """``head`` is the layer that reads the aligned features, if that is linear and a classifier."""
         super().__init__()
-        self.recipe, self.num_features = recipe, num_features
+        self.recipe, self.num_features, num_classes = recipe, num_features, task.num_classes
+        _check_fit(recipe, task, unknown_classes)
         if recipe.estimator is not None:
             recipe.estimator.reset()
         for loss in recipe.losses:
             set_sizes(loss, num_features, num_classes, like)
         self.losses = nn.ModuleList(recipe.losses)
-        self.running = RunningPrior(num_classes, recipe.estimator)
-        self.known_prior = None if recipe.known_prior is None else as_prior(recipe.known_prior, num_classes).to(like)
+        running, checked = (RunningFrequencies, as_frequencies) if task.multilabel else (RunningPrior, as_prior)
+        self.running = running(num_classes, recipe.estimator)
+        self.known_prior = None if recipe.known_prior is None else checked(recipe.known_prior, num_classes).to(like)
+        self.unknown = UnknownRows(num_features, num_classes) if unknown_classes else None
         self.to(like.device, like.dtype).train()
         for tensor in (*self.parameters(), *self.buffers()):
             # Spawned ranks receive CPU tensors in shared memory, and would each step the same copy.
@@ -46,7 +54,7 @@ class Learner(FullPrecisionModule):
             )
 
     @property
-    def folded_head(self) -> nn.Linear | None:
+    def folded_head(self) -> Any:
         """The head that projections are folded into. A pruned or normalised weight is computed anew on each call."""
         head = self._head[0]
         return head if self._projections and head is not None and isinstance(head.weight, nn.Parameter) else None
@@ -57,6 +65,12 @@ class Learner(FullPrecisionModule):
             set_sizes(loss, self.num_features, len(self.running.estimate), self.running.estimate)
         self.recipe.losses += losses
         self.losses.extend(losses)
+
+    def drop_losses(self) -> None:
+        self.recipe.losses, self.losses = [], nn.ModuleList()
+
+    def prior(self) -> Tensor | None:
+        return self.known_prior if self.running.estimator is None else self.running.estimate
 
     def objective(self) -> Objective:
         parts = [
@@ -70,16 +84,43 @@ class Learner(FullPrecisionModule):
     def start_projections(self) -> None:
         if self._head[0] is not None:
             for projection in self._projections:
-                projection.start_from(self._head[0].weight)
+                projection.start_from(whole(self._head[0].weight).flatten(1))
 
     def fold_projections(self) -> None:
         head = self.folded_head
         if head is not None and head.weight.requires_grad:
-            for projection in self._projections:
-                projection.fold_into(head.weight)
+            with edited(head.weight) as weight:
+                for projection in self._projections:
+                    projection.fold_into(weight.view(weight.shape[:2]))
 
     def _linear_head(self) -> Callable[[Tensor], Tensor] | None:
         head = self._head[0]
         if head is None:
             return None
-        return lambda rows: F.linear(rows, head.weight.to(rows), None if head.bias is None else head.bias.to(rows))
+        return lambda rows: F.linear(
+            rows, whole(head.weight).flatten(1).to(rows), None if head.bias is None else whole(head.bias).to(rows)
+        )
+
+
+def is_linear(layer: Any) -> bool:
+    """Whether it maps each row of features by one matrix, as a convolution of size 1 does."""
+    if own_type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        return layer.groups == 1 and set(layer.kernel_size) == {1}
+    return own_type(layer) is nn.Linear
+
+
+def _check_fit(recipe: Recipe, task: Task, unknown_classes: bool) -> None:
+    if unknown_classes and not task.has_one_class:
+        raise ValueError(
+            f"`unknown_classes=True` needs one class a sample, and this is a {task.kind} task. Leave it out."
+        )
+    if recipe.reweight and (task.multilabel or task.has_positions):
+        raise ValueError(
+            f"`reweight=True` needs one class a sample, and this is a {task.kind} task. Leave it out, and pass the"
+            " model's logits through `adjust_logits`."
+        )
+    for loss in recipe.losses if task.multilabel else ():
+        if chosen_estimator(loss) is not None:
+            raise ValueError(
+                f"In a multi-label task {type(loss).__name__} takes the callback's prior. Leave out its `estimator`."
+            )

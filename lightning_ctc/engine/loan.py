@@ -52,4 +52,4 @@ def give_back(losses: Iterable[nn.Module]) -> None:
 
 
 def _state(loss: nn.Module) -> list[Tensor]:
-    return [x.to("cpu", torch.float64, copy=True) for x in tensors(loss.state_dict()) if not nn.parameter.is_lazy(x)]
+    return [x.cpu().to(torch.float64, copy=True) for x in tensors(loss.state_dict()) if not nn.parameter.is_lazy(x)]

@@ -2,18 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_ctc._checks import check_choice
+from lightning_ctc.engine.labelled import check_labelled
 from lightning_ctc.engine.optimizer import OptimizerFactory
-from lightning_ctc.functional._labels import as_prior
+from lightning_ctc.functional._labels import as_frequencies, as_prior
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import ESTIMATORS
 from lightning_ctc.tap.normalization import POLICIES
 from lightning_ctc.tap.plan import Overrides
-from lightning_ctc.tasks import TASKS
+from lightning_ctc.tasks import ROW_TASKS
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What ``adapt_model`` knows of a model that is already trained. The last two are for one without its source.
+
+    Attributes:
+        moments_left: How much of BatchNorm's shift no class balance explains; ``None`` if unknown.
+    """
+
+    has_source: bool
+    source_prior: Tensor | None = None
+    moments_left: float | None = None
 
 
 @dataclass
@@ -26,17 +42,23 @@ class Options:
     overrides: Overrides
     optimizer: OptimizerFactory | None
     seed: int | None
+    labelled_target: DataLoader[Any] | None
+    unknown_classes: bool
+    trained: Trained | None = None
 
     def __post_init__(self) -> None:
         check_choice("reweight", self.reweight, ("auto", True, False))
         check_choice("batch_norm", self.batch_norm, ("auto", *POLICIES))
-        check_choice("task", self.task, ("auto", *TASKS))
+        check_choice("unknown_classes", self.unknown_classes, (True, False))
+        check_choice("task", self.task, ("auto", *ROW_TASKS))
         if isinstance(self.prior, str):
             check_choice("prior", self.prior, ("auto", *ESTIMATORS))
         elif self.prior is not None and not isinstance(self.prior, PriorEstimator):
-            self.prior = as_prior(self.prior)
+            self.prior = as_frequencies(self.prior) if self.task == "multilabel" else as_prior(self.prior)
         if self.reweight is True and self.prior is None:
             raise ValueError("`reweight=True` needs a prior, but `prior` is None. Drop one of them.")
+        if self.labelled_target is not None:
+            check_labelled(self.labelled_target)
         losses = self.losses
         if losses is not None and not (
             isinstance(losses, Sequence | nn.ModuleList) and all(isinstance(loss, AdaptationLoss) for loss in losses)
@@ -46,6 +68,7 @@ class Options:
         if head is not None and not isinstance(head, str):
             raise TypeError(f"`head` must be a layer's name, as in `named_modules()`, but got {type(head).__name__}.")
         callables = {"forward": self.overrides.forward, "labels": self.overrides.labels, "optimizer": self.optimizer}
+        callables |= {"mask": self.overrides.mask}
         for name, value in callables.items():
             if value is not None and not callable(value):
                 raise TypeError(f"`{name}` must be a callable, but got {value!r}.")

@@ -1,83 +1,105 @@
-"""Diagnoses the shift at the start of a run, and at its end estimates the prior and corrects the head."""
+"""Makes the default recipe's decisions: at the start of a run, at its checks, and at its end."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
-from torch import Tensor
 
 from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.distributed import gather_objects
-from lightning_ctc.domain import Domain
 from lightning_ctc.engine import rules
-from lightning_ctc.engine.bias import head_bias, move_logits
-from lightning_ctc.engine.checkpoint import EndingState
+from lightning_ctc.engine.checkpoint import EndingState, Findings
+from lightning_ctc.engine.class_ending import SOURCE_ROWS, ClassEnding
+from lightning_ctc.engine.edits import Edits, Weights, no_ending
 from lightning_ctc.engine.learner import Learner
 from lightning_ctc.engine.looks import Looks
-from lightning_ctc.functional._final_prior import (
-    bayes_offsets,
-    calibration,
-    calibration_slack,
-    centring_offsets,
-    likeliest_prior,
-    share_bounds,
-    within_spread,
-)
-from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.engine.options import Options
+from lightning_ctc.engine.share_ending import ShareEnding
+from lightning_ctc.functional._final_prior import share_bounds
+from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.priors.running import Priors
 from lightning_ctc.tap.tap import Tap
-from lightning_ctc.tasks.base import Task
+from lightning_ctc.tasks.base import Seen, Task
 
 #: A diagnosis reads this many rows of each domain for each class, within these limits.
 ROWS_A_CLASS, FEWEST_ROWS, MOST_ROWS = 8, 512, 2048
-#: The final estimate reads at most this many, and no more than training did unless that is under `MOST_ROWS`.
-FINAL_TARGET_ROWS, FINAL_SOURCE_ROWS = 16_384, 4096
-#: Where the inputs differ, each round of EM goes this part of the way back to the source's prior.
-DOUBT = 0.1
 #: A source that can be read only once is diagnosed by this share of the run, however few rows it has given.
 LONGEST_WAIT = 0.05
+#: No run is checked before this many steps.
+FEWEST_CHECKED_STEPS = 50
+#: Without the source's rows, its prior counts for this many rows a class.
+ASSUMED_ROWS = 100
 
 
 class Pilot:
     """Every rank calls its methods at the same steps, and gets the same answers.
 
     Attributes:
-        ending: The final estimate and the bias before its correction; ``None`` while training.
+        ending: The final estimate, and the model before its correction; ``None`` while training.
     """
 
-    def __init__(self, tap: Tap, looks: Looks) -> None:
-        self._tap, self._looks = tap, looks
+    def __init__(self, options: Options, tap: Tap, looks: Looks) -> None:
+        self._options, self._tap, self._looks = options, tap, looks
         self.diagnosis: Diagnosis | None = None
+        self.findings: Findings = {} if self._has_source else {"has_source": False}
         self.ending: EndingState | None = None
         self._mixes: bool | None = None
+        # The model before it was adapted. It stays on the host, and out of checkpoints, which it would double.
+        self._first: Weights | None = None
+        self._goes_back = False
 
-    def decide(self, learner: Learner, task: Task, progress: float, mixed: bool) -> bool:
-        """Make any decision that is due, and say whether one was made."""
+    def decide(self, learner: Learner, task: Task, progress: float, mixed: bool) -> None:
+        """Make any decision that is due, and act on it."""
         if not learner.recipe.diagnoses:
-            return False
+            return
         if self._mixes is None:
-            self._mixes = mixed and self._mixes_in_eval_mode()
-        if self.diagnosis is None and (
-            self._looks.has_enough_source or progress >= LONGEST_WAIT or not task.has_logits
-        ):
-            found = self._first_look(task)
-            found = found if learner.recipe.is_default else rules.only_watching(found)
-            if learner.recipe.reweight or learner.objective().prior() is None:
-                found = rules.without_correction(found, "reweight=True" if learner.recipe.reweight else "prior=None")
-        elif self.diagnosis is not None and self.diagnosis.action == "wait" and progress >= rules.SECOND_LOOK:
-            found = rules.second_look(self.diagnosis, self._looks.target(self._tap.surveyor, task, _rows_for(task)))
+            self._mixes = mixed and task.has_one_class and self._mixes_in_eval_mode()
+        found, findings = self.diagnosis, self.findings
+        if found is None:
+            if not (self._looks.has_enough_source or progress >= LONGEST_WAIT or not task.has_one_class):
+                return
+            found, findings = self._first_look(learner, task, mixed)
+            if task.has_one_class:
+                found = found if learner.recipe.is_default else rules.only_watching(found)
+                if learner.recipe.reweight or learner.prior() is None:
+                    found = rules.without_correction(
+                        found, "reweight=True" if learner.recipe.reweight else "prior=None"
+                    )
+        elif found.action == "wait" and task.has_one_class and progress >= rules.SECOND_LOOK:
+            found = rules.second_look(found, self._looks.target(task, _rows_for(task)))
+        elif found.action in ("sharpen", "refine") and progress >= (*rules.CHECKS, 2)[findings.get("checks", -1)]:
+            # A model that has made few steps is no better than chance yet, and has not gone wrong.
+            is_early = int(learner.running.batches) < FEWEST_CHECKED_STEPS
+            target = (
+                None if is_early else self._looks.target(task, _rows_for(task), inputs="checks_by_view" in findings)
+            )
+            found = found if target is None else rules.check(found, findings, target)
+            findings = findings | {"checks": findings["checks"] + 1}
+        elif task.multilabel and learner.recipe.losses and "checks" not in findings and progress >= rules.CHECKS[0]:
+            # Entropy would blur the shape by which a change of balance alone is measured.
+            if gather_objects(self._share_ending(learner, task, Edits(self._tap, "", no_ending())).is_balance())[0]:
+                learner.drop_losses()
+                self._tap.stop_training_on_target(chooses_policy=False)
+            findings = findings | {"checks": 1}
         else:
-            return False
+            return
         # Ranks on unlike hardware may round differently.
-        self.diagnosis = gather_objects(found)[0]
-        rank_zero_info(f"DomainAdaptation: {self.diagnosis.reason}")
-        return True
+        earlier, (self.diagnosis, self.findings) = self.diagnosis, gather_objects((found, findings))[0]
+        if self.diagnosis != earlier:
+            self._act(learner, task)
+        if self.findings.get("checks", 0) >= rules.CHECKS_THAT_GO_BACK and not self._goes_back:
+            self._first = None
+
+    def end_step(self) -> None:
+        """After the optimizer's step, which would otherwise apply this step's gradients to other weights."""
+        if self._goes_back and self._first is not None:
+            self._first.put_back()
+            self._first, self._goes_back = None, False
 
     def priors(self, learner: Learner) -> Priors:
         running = learner.priors()
         if self.ending is not None and self.ending["prior"] is not None:
-            return Priors(running.source, self.ending["prior"], None, self.ending["bounds"])
+            return running._replace(target=self.ending["prior"], margin=None, bounds=self.ending["bounds"])
         usual = running.interval()
         if running.target is None or usual is None:
             return running
@@ -86,58 +108,100 @@ class Pilot:
         wide = share_bounds(running.target, self._looks.target_rows, inputs_differ=inputs_differ)
         return running._replace(bounds=torch.stack([usual.minimum(wide)[:, 0], usual.maximum(wide)[:, 1]], 1))
 
-    def finish(self, learner: Learner, task: Task) -> None:
+    def finish(self, learner: Learner, task: Task, head: str) -> None:
         """Look at the target with the final weights. This may be called again."""
-        found, recipe = self.diagnosis, learner.recipe
-        if found is None or not task.has_logits or recipe.reweight or not self._tap.can_survey or self._is_finished():
+        if not task.has_logits or not self._tap.can_survey or (self.diagnosis is None and learner.unknown is None):
             return
-        self.ending = {"prior": None, "bounds": None, "bias": None, "corrected_bias": None}
-        given, corrects = learner.priors().target, found.action == "correct"
-        if given is None or not (corrects or recipe.reestimates):
+        # Another callback may have put other weights in since, as weight averaging does.
+        if self.ending is not None and Edits(self._tap, head, self.ending).are_in_place():
             return
-        seen = max(MOST_ROWS, int(learner.running.class_rows.sum()))
-        target = self._looks.target(self._tap.surveyor, task, min(seen, FINAL_TARGET_ROWS), features=False)
-        if target is None or target.logits is None:
-            return
-        logits, inputs_differ = target.logits, found.shift != "balance"
-        source_rows = min(self._looks.source_rows, float(learner.running.class_rows.sum()))
-        source_prior = normalize(learner.running.source_prior.float().cpu() * source_rows + 0.5)
-        estimates = recipe.reestimates and not self._mixes
-
-        if learner.recipe.losses:
-            # The adapted model has taken on the target's balance already.
-            factor, prior, offsets = 1.0, logits.softmax(1).mean(0), torch.zeros_like(source_prior)
+        self.go_on(head)
+        edits, found = Edits(self._tap, head, no_ending()), self.diagnosis
+        if task.has_one_class:
+            trouble = ClassEnding(self._looks, edits, learner, task, found, self.findings, bool(self._mixes)).finish()
         else:
-            factor, offsets = self._calibration(task, source_prior, min(seen, FINAL_SOURCE_ROWS), inputs_differ)
-            logits = factor * logits
-            shares = (logits + offsets).softmax(1)
-            prior = likeliest_prior(shares, source_prior, DOUBT * inputs_differ) if estimates else given.float()
-            move = bayes_offsets(prior, source_prior)
-            offsets = offsets + (within_spread(move, logits) if inputs_differ else move)
-        if estimates:
-            slack = calibration_slack((logits + offsets).softmax(1), max(1.0, source_rows))
-            bounds = share_bounds(prior, len(logits), inputs_differ=inputs_differ, slack=slack)
-            self.ending |= {"prior": prior, "bounds": bounds}
-        if corrects:
-            self._correct(offsets / factor, self.ending)
+            final, trouble = self._share_ending(learner, task, edits).finish()
+            if final is not None:
+                found = final
+                rank_zero_info(f"DomainAdaptation: {final.reason}")
+        if trouble is not None and (found is None or trouble not in found.reason):
+            rank_zero_warn(trouble)
+            found = found and dataclasses.replace(found, reason=f"{found.reason} {trouble}")
+        self.ending, self.diagnosis = edits.ending, found
 
     def go_on(self, head: str) -> None:
-        """Training continues from the bias that it had reached."""
+        """Training continues from the model that it had reached."""
         ending, self.ending = self.ending, None
-        bias = head_bias(self._tap.model, head)
-        if ending is not None and ending["bias"] is not None and bias is not None and _holds(bias, ending):
-            bias.data.copy_(ending["bias"])
+        if ending is not None:
+            Edits(self._tap, head, ending).undo()
 
-    def _first_look(self, task: Task) -> Diagnosis:
+    @property
+    def _has_source(self) -> bool:
+        return self._options.trained is None or self._options.trained.has_source
+
+    def _share_ending(self, learner: Learner, task: Task, edits: Edits) -> ShareEnding:
+        may_normalize = self._options.batch_norm == "auto" or not self._has_source
+        return ShareEnding(self._looks, edits, learner, task, may_normalize, self._has_source)
+
+    def _first_look(self, learner: Learner, task: Task, mixed: bool) -> tuple[Diagnosis, Findings]:
+        trained, layers = self._options.trained, self._tap.statistics.layers
         if not task.has_logits:
-            return rules.for_regression()
+            return rules.for_regression(), {}
+        if trained is not None:
+            self._count_source(learner, task)
+        if not task.has_one_class:
+            return rules.before_shares(), self.findings
         if self._mixes:
-            return rules.unmeasured("the step mixes its rows even in eval mode")
-        source = self._looks.source(self._tap.surveyor, task, _rows_for(task))
-        target = self._looks.target(self._tap.surveyor, task, _rows_for(task))
+            return rules.unmeasured("the step mixes its rows even in eval mode"), {}
+        # A step that mixes its rows in training leaves their raw inputs behind.
+        inputs = learner.recipe.is_default and self._has_source and not mixed
+        target = self._looks.target(task, _rows_for(task), inputs=inputs)
+        if trained is not None and not trained.has_source and target is not None:
+            return rules.look_without_source(target, trained.moments_left, has_batch_norm=bool(layers))
+        source = self._looks.source(task, _rows_for(task), inputs=inputs)
         if source is None or target is None:
-            return rules.unmeasured("the step gave no finite, labelled rows outside training")
-        return rules.first_look(source, target, has_batch_norm=any(x.training for x in self._tap.statistics.layers))
+            return rules.unmeasured("the step gave no finite, labelled rows outside training"), self.findings
+        has_batch_norm = any(layer.training or trained is not None for layer in layers)
+        return rules.first_look(source, target, has_batch_norm=has_batch_norm, is_trained=trained is not None)
+
+    def _count_source(self, learner: Learner, task: Task) -> None:
+        """A trained model may need no more steps, from which to count the source's classes."""
+        assert self._options.trained is not None
+        if self._has_source:
+            found = self._looks.source(task, SOURCE_ROWS, features=False)
+            labels = None if found is None else found.labels
+        else:
+            given = self._options.trained.source_prior
+            prior = torch.full((task.num_classes,), 1 / task.num_classes) if given is None else given
+            labels = prior.expand(ASSUMED_ROWS * task.num_classes, -1)
+        if labels is not None:
+            learner.running.count(labels)
+
+    def _act(self, learner: Learner, task: Task) -> None:
+        assert self.diagnosis is not None
+        action, is_auto = self.diagnosis.action, self._options.batch_norm == "auto"
+        losses: list[AdaptationLoss] = []
+        if action == "stand back":
+            self._goes_back = self._first is not None
+            outcome = rules.WENT_BACK if self._goes_back else rules.WENT_ON
+            self.diagnosis = dataclasses.replace(self.diagnosis, reason=f"{self.diagnosis.reason} {outcome}")
+            rank_zero_warn(f"DomainAdaptation: {self.diagnosis.reason}")
+            learner.drop_losses()
+            self._tap.stop_training_on_target(chooses_policy=is_auto)
+            return
+        rank_zero_info(f"DomainAdaptation: {self.diagnosis.reason}")
+        if task.has_one_class or not task.has_logits:
+            has_labels = self._options.labelled_target is not None
+            view_width = self.findings["view"][1].shape[1] if "view" in self.findings else 0
+            losses = rules.losses_for(
+                action, self._looks.target_rows, view_width, classes=task.num_classes, has_labels=has_labels
+            )
+        elif learner.recipe.is_default:
+            losses, is_auto = rules.losses_for_shares(task), False
+        if losses:
+            learner.add_losses(losses)
+            self._first = Weights(self._tap.model) if "checks" in self.findings else None
+            self._tap.start_training_on_target(chooses_policy=is_auto, joins=learner.unknown is not None)
 
     def _mixes_in_eval_mode(self) -> bool:
         """Labels that the step softens may be mixup's, or merely smoothed. Only mixup is random."""
@@ -145,49 +209,11 @@ class Pilot:
         first, *others = (surveyor.source(surveyor.example, seed) for seed in range(3))
         return not all(gather_objects(all(_are_alike(first, other) for other in others)))
 
-    def _calibration(self, task: Task, source_prior: Tensor, rows: int, inputs_differ: bool) -> tuple[float, Tensor]:
-        source = None if self._mixes else self._looks.source(self._tap.surveyor, task, rows, features=False)
-        if source is None or source.logits is None or source.labels is None:
-            return 1.0, torch.zeros_like(source_prior)
-        if inputs_differ:
-            # How sure the model should be on the source says little of the target, and `DOUBT` holds EM back.
-            return 1.0, centring_offsets(source.logits, source.labels, source_prior)
-        return calibration(source.logits, source.labels, source_prior)
 
-    def _correct(self, offsets: Tensor, ending: EndingState) -> None:
-        surveyor = self._tap.surveyor
-        bias = head_bias(self._tap.model, surveyor.plan.head)
-        before = None if bias is None else bias.detach().to("cpu", copy=True)
-        if bias is not None and move_logits(bias, offsets, surveyor):
-            ending["bias"], ending["corrected_bias"] = before, bias.detach().to("cpu", copy=True)
-            return
-        assert self.diagnosis is not None
-        if _UNCORRECTED not in self.diagnosis.reason:
-            rank_zero_warn(_UNCORRECTED)
-            self.diagnosis = dataclasses.replace(self.diagnosis, reason=f"{self.diagnosis.reason} {_UNCORRECTED}")
-
-    def _is_finished(self) -> bool:
-        """Another callback may have put other weights in since, as weight averaging does."""
-        if self.ending is None or self.ending["corrected_bias"] is None:
-            return self.ending is not None
-        return _holds(head_bias(self._tap.model, self._tap.surveyor.plan.head), self.ending)
-
-
-_UNCORRECTED = (
-    "The head has no bias that can carry the correction for the target's class balance, so the model is as it would be"
-    " without adaptation. Pass its logits through the callback's `adjust_logits`."
-)
-
-
-def _are_alike(first: Domain | None, second: Domain | None) -> bool:
+def _are_alike(first: Seen | None, second: Seen | None) -> bool:
     if first is None or second is None or first.features.shape != second.features.shape:
         return False
     return first.features.allclose(second.features, rtol=1e-2, atol=1e-3)
-
-
-def _holds(bias: Any, ending: EndingState) -> bool:
-    corrected = ending["corrected_bias"]
-    return corrected is not None and bias.detach().cpu().equal(corrected.to(bias.dtype))
 
 
 def _rows_for(task: Task) -> int:

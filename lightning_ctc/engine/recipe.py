@@ -11,15 +11,17 @@ from lightning_ctc.engine.checkpoint import Named, RecipeState
 from lightning_ctc.losses.base import AdaptationLoss, chosen_estimator, options_of
 from lightning_ctc.losses.cic import CIC
 from lightning_ctc.losses.clusters import ClusterAgreement
+from lightning_ctc.losses.entropy import Entropy
 from lightning_ctc.losses.mcc import MCC
 from lightning_ctc.losses.neighbors import NeighborAgreement
+from lightning_ctc.losses.sharpening import Sharpening
 from lightning_ctc.priors.base import PriorEstimator, estimator_options
 from lightning_ctc.priors.running import ESTIMATORS
 from lightning_ctc.tasks.base import Task
 
 #: Every loss that a default recipe has ever named. Old checkpoints rebuild from it, so entries are never removed.
 _DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {
-    loss.__name__: loss for loss in (CIC, ClusterAgreement, MCC, NeighborAgreement)
+    loss.__name__: loss for loss in (CIC, ClusterAgreement, Entropy, MCC, NeighborAgreement, Sharpening)
 }
 
 

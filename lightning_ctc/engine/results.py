@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import RunState, on_cpu
+from lightning_ctc.engine.checkpoint import Findings, RunState, UnknownState, on_cpu
 from lightning_ctc.engine.fit import Fit
-from lightning_ctc.priors.correction import PriorCorrection
+from lightning_ctc.engine.run import Run
 from lightning_ctc.priors.running import Priors
-from lightning_ctc.tasks import TASKS
+from lightning_ctc.tasks import restore_task
 
 
 class Results:
@@ -45,8 +45,18 @@ class Results:
             return self.fit.run.pilot.diagnosis
         return None if self.saved is None or self.saved["diagnosis"] is None else Diagnosis(**self.saved["diagnosis"])
 
+    def findings(self) -> Findings:
+        return self._run.pilot.findings if self._run else {} if self.saved is None else self.saved["findings"]
+
+    def unknown(self) -> UnknownState | None:
+        ending = self._run.pilot.ending if self._run else self.saved and self.saved["ending"]
+        return ending["unknown"] if ending else None
+
+    def pictures(self) -> list[tuple[Tensor, Tensor]]:
+        return self._run.pictures if self._run else [] if self.saved is None else self.saved["pictures"]
+
     def config(self) -> dict[str, Any]:
-        state = self.state()
+        state = self.saved if self.fit is None else self.fit.state_dict()
         assert state is not None
         recipe = state["recipe"]
         known = None if recipe["known_prior"] is None else "known"
@@ -58,12 +68,22 @@ class Results:
             "batch_norm": state["batch_norm"],
             "head": state["head"],
             "num_features": state["num_features"],
+            "labelled_target": state["labelled_position"] is not None,
+            "unknown_classes": "unknown.source" in state["objective"],
         }
 
     def adjust_logits(self, logits: Tensor) -> Tensor:
-        priors, state = self.priors(), self.state()
-        if state is None or priors is None or priors.target is None or not TASKS[state["task"]["kind"]].has_logits:
+        priors, run, saved = self.priors(), self._run, self.saved
+        if run is not None and run.learner is not None:
+            task, reweight, ending = run.task, run.learner.recipe.reweight, run.pilot.ending
+        elif saved is not None:
+            task, reweight, ending = restore_task(saved["task"]), saved["recipe"]["reweight"], saved["ending"]
+        if priors is None or priors.target is None or task is None or not task.has_logits:
             raise RuntimeError("There is no class prior to adjust to: fit a classifier first, and not with prior=None.")
-        if state["recipe"]["reweight"] or (state["ending"] is not None and state["ending"]["bias"] is not None):
+        if reweight or (ending is not None and ending["bias"] is not None):
             return logits
-        return PriorCorrection(priors.source, priors.target).adjust_logits(logits)
+        return task.adjusted(logits, priors.source, priors.target)
+
+    @property
+    def _run(self) -> Run | None:
+        return None if self.fit is None or self.fit.run.learner is None else self.fit.run

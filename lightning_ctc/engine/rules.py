@@ -1,15 +1,21 @@
 """The default recipe's rules: from what the unadapted model shows, to what is done. docs/methods.md explains them."""
 
 import dataclasses
+from typing import Any
+
+from torch import Tensor
 
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.domain import Domain
+from lightning_ctc.engine.checkpoint import Findings
+from lightning_ctc.engine.looks import Look
+from lightning_ctc.engine.view import View
 from lightning_ctc.functional._diagnosis import neighbor_cut, residual_shift
+from lightning_ctc.functional._unknown import one_sided_distance
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.cic import CIC
-from lightning_ctc.losses.clusters import ClusterAgreement
-from lightning_ctc.losses.mcc import MCC
-from lightning_ctc.losses.neighbors import NeighborAgreement
+from lightning_ctc.losses.entropy import Entropy
+from lightning_ctc.losses.sharpening import MEMORY, NEIGHBORS, Sharpening
+from lightning_ctc.tasks.base import Task
 
 #: Standard deviations of the residual MMD², above which the inputs differ.
 MOST_RESIDUAL = 2.0
@@ -19,44 +25,112 @@ MOST_OVERLAP = 0.12
 LEAST_CUT = 0.2
 #: The share of the run after which a model without BatchNorm is looked at again.
 SECOND_LOOK = 0.1
+#: The view of the raw inputs is dropped if it cuts the source's classes this much more than the features do.
+VIEW_SLACK = 0.2
+#: It must part them at least this well for a run to be checked by it.
+MOST_CHECKING_CUT = 0.5
+#: When a run that adapts is checked, and the cut of its predictions that counts as lost at the first check.
+CHECKS, CHANCE = (0.25, 0.5, 0.75), 0.95
+#: Without the source: the mean square of BatchNorm's moments that no balance explains, above which the inputs differ.
+MOST_MOMENTS = 0.008
+#: Above this one-sided distance, the target seems to hold rows of no known class.
+MOST_ONE_SIDED = 0.2
 
-_CORRECTING = "So the features are left alone, and the head's bias is corrected for the target's class balance"
+#: After so many checks, too little of the run is left to start again.
+CHECKS_THAT_GO_BACK = 2
+
+WENT_BACK = "The weights from before it began were put back, and the rest of the run trains on the source alone."
+WENT_ON = (
+    "The rest of the run trains on the source alone, which may not undo the harm: prefer a run without adaptation."
+)
+_CORRECTING = "So the features are left alone, and the head is corrected for the target's class balance"
 
 
-def first_look(source: Domain, target: Domain, *, has_batch_norm: bool) -> Diagnosis:
-    """``source.labels`` are memberships."""
-    assert source.labels is not None
-    residual = float(residual_shift(source.features, source.labels, target.features))
+def first_look(source: Look, target: Look, *, has_batch_norm: bool, is_trained: bool) -> tuple[Diagnosis, Findings]:
+    labels, classes = source.labels.argmax(1), source.labels.shape[1]
+    residual, distance = residual_shift(source.features, source.labels, target.features)
+    cut = neighbor_cut(source.features, labels)
+    # A trained model parts the rows that it was fitted to, however much their classes overlap.
+    cut = max(cut, _cut_of_predictions(target)) if is_trained else cut
+    findings: Findings = {"overlap": cut / classes, "distance": distance, "usual_cut": cut, "checks": 0}
     left = f"with the source's classes reweighted, a difference of {residual:.1f} standard deviations of chance is left"
     if residual <= MOST_RESIDUAL:
         reason = f"No shift of the inputs was found: {left}. {_CORRECTING}."
-        return Diagnosis(shift="balance", action="correct", reason=reason, residual=residual)
-    found = f"The inputs differ: {left}."
-    cut = float(neighbor_cut(source.features, source.labels.argmax(1)))
-    if cut / source.labels.shape[1] > MOST_OVERLAP:
-        action, reason = (
-            "correct",
-            f"The source's classes overlap: neighbouring rows differ in class {cut:.0%} as often as by chance, so"
-            f" sharper predictions would split the target in the wrong place. {_CORRECTING}, with caution.",
+        return Diagnosis(shift="balance", action="correct", reason=reason, residual=residual), findings
+    findings["seems_unknown"] = one_sided_distance(source.features, target.features) > MOST_ONE_SIDED
+    found = _under_a_shift(f"The inputs differ: {left}.", cut, classes, has_batch_norm=has_batch_norm)
+    if found.action != "correct" and 0 < source.inputs.shape[1] == target.inputs.shape[1]:
+        view_cut = neighbor_cut(View.of(source.inputs)(source.inputs), labels)
+        if view_cut < cut + VIEW_SLACK:
+            findings["view"] = tuple(View.of(target.inputs))
+            findings |= {"usual_cut": view_cut, "checks_by_view": True} if view_cut < MOST_CHECKING_CUT else {}
+    found = dataclasses.replace(found, residual=residual)
+    return second_look(found, target) if is_trained and found.action == "wait" else found, findings
+
+
+def look_without_source(
+    target: Look, moments_left: float | None, *, has_batch_norm: bool
+) -> tuple[Diagnosis, Findings]:
+    cut, classes = _cut_of_predictions(target), target.logits.shape[1]
+    findings: Findings = {"usual_cut": cut, "checks": 0, "has_source": False}
+    if moments_left is not None and moments_left < MOST_MOMENTS and classes > 2:
+        reason = (
+            f"No shift of the inputs was found: another class balance explains BatchNorm's statistics. {_CORRECTING}."
         )
-    elif has_batch_norm:
-        action, reason = "sharpen", "The source's classes lie apart, so the features are adapted and sharpened."
+        return Diagnosis(shift="balance", action="correct", reason=reason), findings
+    if classes == 2:
+        return unmeasured("two classes cannot show it without the source's rows"), findings
+    if moments_left is None:
+        shift, evidence = "unknown", "The kind of shift could not be measured without the source's rows or BatchNorm."
     else:
-        action, reason = "wait", "The source's classes lie apart, so the features will be adapted."
-    return Diagnosis(shift="inputs", action=action, reason=f"{found} {reason}", residual=residual)
+        shift, evidence = "inputs", "The inputs differ: no class balance explains BatchNorm's statistics."
+    found = dataclasses.replace(_under_a_shift(evidence, cut, classes, has_batch_norm=has_batch_norm), shift=shift)
+    return second_look(found, target) if found.action == "wait" else found, findings
 
 
-def second_look(first: Diagnosis, target: Domain | None) -> Diagnosis:
-    cut = (
-        0.0
-        if target is None or target.logits is None
-        else float(neighbor_cut(target.features, target.logits.argmax(1)))
-    )
-    if cut > LEAST_CUT:
+def second_look(first: Diagnosis, target: Look | None) -> Diagnosis:
+    if target is not None and _cut_of_predictions(target) > LEAST_CUT:
         action, reason = "sharpen", "cut through its clusters, so they are sharpened."
     else:
         action, reason = "refine", "already follow its clusters, so they are only refined, late in the run."
     return dataclasses.replace(first, action=action, reason=f"{first.reason} The target's predictions {reason}")
+
+
+def check(found: Diagnosis, findings: Findings, target: Look) -> Diagnosis:
+    """A run has gone wrong when its predictions ignore the target's neighbourhoods. One class for all rows does too."""
+    has_view = "checks_by_view" in findings and target.inputs.shape[1] == len(findings["view"][0])
+    cut = _cut_of_predictions(target, View(*findings["view"])(target.inputs) if has_view else None)
+    if cut <= (CHANCE if findings["checks"] == 0 else (1 + findings["usual_cut"]) / 2):
+        return found
+    reason = (
+        f"{found.reason} But at {CHECKS[findings['checks']]:.0%} of the run, neighbouring target rows were given"
+        f" different classes {min(cut, 1):.0%} as often as by chance, so adaptation was stopped."
+    )
+    return dataclasses.replace(found, action="stand back", reason=reason)
+
+
+def before_shares() -> Diagnosis:
+    reason = "The kind of shift is measured when training ends. Until then, BatchNorm keeps the domains apart."
+    return Diagnosis(shift="unknown", action="wait", reason=reason)
+
+
+def for_shares(is_balance: bool, is_normalized: bool, measured: int, shares: int) -> Diagnosis:
+    corrected = "the head's bias is moved so that the model predicts the target's shares."
+    if is_balance:
+        reason = f"No shift of the inputs was found: another class balance explains the target's logits. So {corrected}"
+        return Diagnosis(shift="balance", action="correct", reason=reason)
+    reason = "The inputs differ: no class balance explains the target's logits. So "
+    reason += f"BatchNorm takes the target's statistics, and {corrected}" if is_normalized else corrected
+    if measured < shares:
+        which = f"{shares - measured} of the {shares} shares" if measured else "the shares"
+        reason += f" No change in {which} could be told from that shift, so the source's were assumed."
+    return Diagnosis(shift="inputs", action="normalize" if is_normalized else "correct", reason=reason)
+
+
+def for_shares_without_source(is_normalized: bool) -> Diagnosis:
+    done = "BatchNorm takes the target's statistics" if is_normalized else "The head's bias is left as it is"
+    reason = f"The shift could not be measured without the source's rows. {done}, and the shares are the model's own."
+    return Diagnosis(shift="unknown", action="normalize" if is_normalized else "watch", reason=reason)
 
 
 def unmeasured(cause: str) -> Diagnosis:
@@ -75,16 +149,49 @@ def only_watching(found: Diagnosis) -> Diagnosis:
 
 
 def without_correction(found: Diagnosis, option: str) -> Diagnosis:
-    if found.action != "correct":
+    if found.action not in ("correct", "normalize"):
         return found
     return dataclasses.replace(found, reason=f"{found.reason} But `{option}` switches that correction off.")
 
 
-def losses_for(action: str, target_rows: float) -> list[AdaptationLoss]:
+def losses_for(
+    action: str, target_rows: float, view_width: int = 0, *, classes: int = 3, has_labels: bool = False
+) -> list[AdaptationLoss]:
     # A longer memory than the target would hold each row's own earlier prediction several times.
-    memory = int(max(5, min(512, target_rows)))
+    searched = int(max(NEIGHBORS, min(MEMORY, target_rows)))
     if action == "sharpen":
-        return [MCC(temperature=2.3, memory=0.9), NeighborAgreement(memory=memory), ClusterAgreement()]
+        # Labelled rows get a head start, to say which cluster is which class. Without them, MCC would split the
+        # common one of two classes.
+        delay = 0.1 if has_labels else 0.0 if classes > 2 else None
+        options: dict[str, Any] = {"balance": 0.25, "searched": searched, "view_width": view_width}
+        return [Sharpening(confusion_delay=delay, neighbor_delay=0.25, **options)]
     if action == "refine":
-        return [NeighborAgreement(memory=memory, delay=0.4), ClusterAgreement()]
+        return [Sharpening(confusion_delay=None, neighbor_delay=0.4, balance=0.5, searched=searched, view_width=0)]
     return [CIC()] if action == "align" else []
+
+
+def losses_for_shares(task: Task) -> list[AdaptationLoss]:
+    return [] if task.matches_counts else [Entropy()]
+
+
+def labelled_weight(found: Diagnosis | None) -> float:
+    """Of the user's loss on labelled target rows, beside 1 for the source's."""
+    return 0.02 if found is not None and found.action == "correct" else 0.5
+
+
+def _under_a_shift(evidence: str, cut: float, classes: int, *, has_batch_norm: bool) -> Diagnosis:
+    if cut / classes > MOST_OVERLAP:
+        action = "correct"
+        reason = (
+            f"The classes overlap: neighbouring rows differ in class {cut:.0%} as often as by chance, so sharper"
+            f" predictions would split the target in the wrong place. {_CORRECTING}, with caution."
+        )
+    elif has_batch_norm:
+        action, reason = "sharpen", "The classes lie apart, so the features are adapted and sharpened."
+    else:
+        action, reason = "wait", "The classes lie apart, so the features will be adapted."
+    return Diagnosis(shift="inputs", action=action, reason=f"{evidence} {reason}")
+
+
+def _cut_of_predictions(target: Look, rows: Tensor | None = None) -> float:
+    return neighbor_cut(target.features if rows is None else rows, target.logits.argmax(1))

@@ -1,6 +1,7 @@
 """One run of adaptation: its training step, and everything that a checkpoint must hold of it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,31 +10,36 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_ctc._batches import find_labels
-from lightning_ctc._domains import detached, standardize
-from lightning_ctc._isolation import seeded
+from lightning_ctc._domains import detached
+from lightning_ctc._isolation import derive_seed, seeded
+from lightning_ctc._sharding import own_type, stored
 from lightning_ctc.data.stream import TargetStream
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.distributed import copy_from_rank_zero, gather_domains
+from lightning_ctc.distributed import copy_from_rank_zero
 from lightning_ctc.domain import Domain
 from lightning_ctc.engine import rules
 from lightning_ctc.engine.checkpoint import RunState
-from lightning_ctc.engine.learner import Learner
+from lightning_ctc.engine.labelled import LabelledRows
+from lightning_ctc.engine.learner import Learner, is_linear
 from lightning_ctc.engine.loan import borrow, give_back
 from lightning_ctc.engine.looks import Looks
 from lightning_ctc.engine.optimizer import LossOptimizer
 from lightning_ctc.engine.options import Options
 from lightning_ctc.engine.pilot import Pilot
 from lightning_ctc.engine.recipe import Recipe
-from lightning_ctc.functional._labels import check_label_values, memberships
+from lightning_ctc.engine.rows import POSITIONS, Rows
+from lightning_ctc.engine.view import View, raw_rows
+from lightning_ctc.functional._labels import memberships
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
 from lightning_ctc.losses.faults import Faults
+from lightning_ctc.losses.objective import Outcome
+from lightning_ctc.tap.graph import plain
 from lightning_ctc.tap.head import check_layer
-from lightning_ctc.tap.reading import plain
 from lightning_ctc.tap.recording import FUNCTION
 from lightning_ctc.tap.tap import Tap
 from lightning_ctc.tap.target_pass import Host
-from lightning_ctc.tasks import TASKS, infer_task
-from lightning_ctc.tasks.base import Task
+from lightning_ctc.tasks import infer_task, restore_task
+from lightning_ctc.tasks.base import Draw, Seen, Task
 
 #: On an accelerator, faults are read once in this many steps, and before every checkpoint.
 CHECK_PERIOD = 50
@@ -49,6 +55,7 @@ class Step(NamedTuple):
     prior: Tensor | None
     source: Domain
     target: Domain
+    multilabel: bool = False
 
 
 class Run:
@@ -76,8 +83,10 @@ class Run:
         self.learner: Learner | None = None
         self.optimizer: LossOptimizer | None = None
         self._skips_overflows, self._faults, self._steps = skips_overflows, Faults(), 0
+        self.pictures: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
         self._healthy: Tensor | None = None
+        self._viewed: Tensor | None = None
 
         overrides = options.overrides
         for argument, name in (("head", overrides.head), ("features", overrides.features)):
@@ -88,8 +97,10 @@ class Run:
         policy = saved["batch_norm"] if saved and options.batch_norm == "auto" else options.batch_norm
         has_losses = bool(options.losses) or bool(saved and saved["recipe"]["losses"])
         self.tap = Tap(model, overrides, host, policy, trains_on_target=has_losses)
-        self._looks = Looks(source, lambda: self.stream.loader, stream.seed)
-        self.pilot = Pilot(self.tap, self._looks)
+        self._looks = Looks(self.tap, source, lambda: self.stream.loader, stream.seed)
+        self.pilot = Pilot(options, self.tap, self._looks)
+        given, start = options.labelled_target, saved and saved["labelled_position"]
+        self._labelled = None if given is None else LabelledRows(given, stream.seed, start or (0, 0))
         if saved is not None:
             self._resume(saved)
 
@@ -98,6 +109,8 @@ class Run:
         if not self.options.losses:
             self._looks.offer(source_batch)
         self.tap.receive(source_batch, next(self.stream), self._steps)
+        # Before the step can change the inputs in place. One that explores works on copies.
+        self._viewed = self._read_view()
 
     def training_step(
         self, step: Callable[[Any], Any], batch: Any, progress: float, drive: Callable[[Callable[[], Any], Adapt], Any]
@@ -105,26 +118,31 @@ class Run:
         """The user's ``step(batch)`` with our terms in its loss. ``drive`` runs it, and knows where that loss goes."""
 
         def adapt(task_loss: Tensor) -> Tensor | None:
-            domains = self.tap.domains(task_loss)
+            with self.tap.shards.kept_gathered():
+                domains = self.tap.domains(task_loss)
             if domains is None:
                 return None
             with no_autocast(self._device):
                 task = self.task or self._find_task(domains[0])
-                source, target, shard = gather_domains(*standardize(*map(task.rows, domains)))
-                learner = self.learner or self._start(source.features)
-                objective = learner.objective()
-                mixed = self.tap.mixes_rows(source)
-                outcome = objective.evaluate(source, target, shard, progress, mixed=mixed)
-                if learner.recipe.reweight:
-                    self.tap.weigh_rows(self._row_weights)
+                seed = derive_seed(self.stream.seed, self._steps) if task.has_positions else 0
+                rows = Rows.gather(task, *domains, self._read_view() if self._viewed is None else self._viewed, seed)
+                mixed = self.tap.mixes_rows(rows.source.labels)
+                outcome = self._evaluate(task, rows, progress, mixed)
+            if self._labelled is not None and (own := self._labelled.loss(self.tap)) is not None:
+                outcome = outcome.plus(
+                    "labelled_target", plain(own).mean(), rules.labelled_weight(self.pilot.diagnosis)
+                )
             self._faults.add(outcome.checks, outcome.terms)
-            if is_free_to_read(source.features) or self._steps % CHECK_PERIOD == 0:
+            if is_free_to_read(rows.source.features) or self._steps % CHECK_PERIOD == 0:
                 self.check()
-            self._looks.count(len(source.features))
-            if self.pilot.decide(learner, task, progress, mixed):
-                self._act_on_diagnosis(learner)
+            assert self.learner is not None
+            self._looks.count(len(rows.source.features), math.prod(domains[1].logits.shape[2:]))
+            with no_autocast(self._device):
+                self.pilot.decide(self.learner, task, progress, mixed)
             terms = {"task_loss": plain(task_loss.detach()).float().mean()} | outcome.terms
-            self._last = Step(terms, objective.prior(), detached(source), detached(target))
+            self._last = Step(
+                terms, self.learner.prior(), detached(rows.source), detached(rows.target), task.multilabel
+            )
             self._healthy, self._steps = outcome.checks["features"], self._steps + 1
             return task_loss if outcome.total is None else task_loss + outcome.total
 
@@ -136,6 +154,7 @@ class Run:
         """After backward and the optimizer. ``None`` if the step had no loss."""
         last, healthy, self._last, self._healthy = self._last, self._healthy, None, None
         self.tap.settle_statistics(healthy)
+        self.pilot.end_step()
         if last is not None and self.learner is not None:
             self.learner.fold_projections()
         return last
@@ -145,7 +164,9 @@ class Run:
         if self.learner is not None and self.task is not None:
             self.check()
             with no_autocast(self._device):
-                self.pilot.finish(self.learner, self.task)
+                self.pilot.finish(self.learner, self.task, self.head)
+                if self.task.has_positions and self.tap.can_survey:
+                    self.pictures = self._looks.pictures(self.task)
 
     def check(self) -> None:
         """Raise for a fault in any step since the last check. This waits for the accelerator."""
@@ -159,6 +180,8 @@ class Run:
     def close(self) -> None:
         self.tap.stop_watching()
         self.stream.close()
+        if self._labelled is not None:
+            self._labelled.stream.close()
         self.end_step()
         give_back(self.options.losses or ())
 
@@ -179,6 +202,7 @@ class Run:
             "seed": self.stream.seed,
             "origin": origin,
             "target_position": self.stream.position,
+            "labelled_position": None if self._labelled is None else self._labelled.stream.position,
             "head": self.head,
             "batch_norm": self.tap.policy,
             "task": self.task.state(),
@@ -191,27 +215,51 @@ class Run:
                 "target": priors.target,
                 "margin": priors.margin,
                 "bounds": priors.bounds,
+                "multilabel": priors.multilabel,
             },
             "diagnosis": None if found is None else dataclasses.asdict(found),
+            "findings": self.pilot.findings,
             "ending": self.pilot.ending,
+            "pictures": self.pictures,
         }
 
     @property
     def head(self) -> str:
         return (self.tap.overrides.head or FUNCTION) if self.tap.plan is None else self.tap.plan.head
 
-    def _find_task(self, source: Domain) -> Task:
-        assert source.logits is not None and source.labels is not None
-        task = infer_task(self.options.task, source.logits.shape[1], source.labels)
-        check_label_values(task.encode(source.labels), task.num_classes)
+    def _find_task(self, source: Seen) -> Task:
+        assert self.tap.plan is not None
+        task = infer_task(self.options.task, source, has_sigmoid=self.tap.plan.has_sigmoid)
+        labels = task.rows(source.detached(), Draw(POSITIONS, 0))[0].labels
+        assert labels is not None
+        # Now, as an accelerator's are otherwise read some steps later.
+        if task.has_logits:
+            task.encode(labels.cpu())
         self.task = task
         return task
 
-    def _act_on_diagnosis(self, learner: Learner) -> None:
-        assert self.pilot.diagnosis is not None
-        if losses := rules.losses_for(self.pilot.diagnosis.action, self._looks.target_rows):
-            learner.add_losses(losses)
-            self.tap.start_training_on_target(chooses_policy=self.options.batch_norm == "auto")
+    def _read_view(self) -> Tensor | None:
+        if (
+            "view" not in self.pilot.findings
+            or self.tap.plan is None
+            or not (self.learner and self.learner.recipe.losses)
+        ):
+            return None
+        view, rows = View(*self.pilot.findings["view"]), raw_rows(self.tap.target_input())
+        return view.axes[:0] if rows is None or rows.shape[1] != len(view.mean) else view(rows)
+
+    def _evaluate(self, task: Task, rows: Rows, progress: float, mixed: bool) -> Outcome:
+        """Update the prior, and sum our losses on the rows that seem to be of a known class."""
+        learner = self.learner or self._start(rows.source.features)
+        flattening = None
+        if learner.unknown is not None and learner.recipe.losses:
+            sizes = self._looks.source_rows, self._looks.target_rows
+            aside, *flattening = learner.unknown(rows.source, rows.target, progress, sizes)
+            rows = rows.without(aside)
+        outcome = learner.objective().evaluate(*rows[:3], progress, mixed=mixed, mass=rows.mass, view=rows.view)
+        if learner.recipe.reweight:
+            self.tap.weigh_rows(self._row_weights)
+        return outcome if flattening is None else outcome.plus("unknown", *flattening)
 
     def _row_weights(self, labels: Tensor) -> Tensor:
         assert self.learner is not None and self.task is not None
@@ -226,13 +274,17 @@ class Run:
         return learner
 
     def _resume(self, saved: RunState) -> None:
-        task = {name: value for name, value in saved["task"].items() if value is not None}
-        self.task = TASKS[task.pop("kind")](**task)
+        self.task = restore_task(saved["task"])
+        self.pictures = saved["pictures"]
         learner = self._build(saved["num_features"], saved["objective"]["running.estimate"].to(self._device), saved)
+        if (learner.unknown is not None) != any(name.startswith("unknown.") for name in saved["objective"]):
+            raise ValueError(
+                f"The checkpoint was trained with unknown_classes={learner.unknown is None}. Pass the same to resume."
+            )
         learner.load_state_dict(saved["objective"])
         self.pilot.diagnosis = None if saved["diagnosis"] is None else Diagnosis(**saved["diagnosis"])
         self._steps = int(learner.running.batches)
-        self.pilot.ending = saved["ending"]
+        self.pilot.findings, self.pilot.ending = saved["findings"], saved["ending"]
         for loss in learner.recipe.losses:
             if loss.ramp_steps is not None and not loss.calls:
                 # The first release did not count them in the callback.
@@ -243,13 +295,20 @@ class Run:
     def _build(self, num_features: int, like: Tensor, saved: RunState | None) -> Learner:
         options, task = self.options, self.task
         assert task is not None
+        self.tap.shards.release()
         head: Any = None if self.head == FUNCTION else self.model.get_submodule(self.head)
-        is_plain = type(head) is nn.Linear and max(2, head.out_features) == task.num_classes
+        is_plain = (
+            is_linear(head)
+            and (task.has_positions or own_type(head) is nn.Linear)
+            and max(2, len(head.weight)) == task.num_classes
+        )
         head = head if is_plain and options.overrides.features is None and task.has_logits else None
         with seeded(self.stream.seed), no_autocast(like.device):
             recipe = Recipe.resolve(options.losses, options.prior, options.reweight, task, saved and saved["recipe"])
             borrow(options.losses or (), self.model)
-            self.learner = Learner(recipe, num_features, task.num_classes, head, like)
+            self.learner = Learner(
+                recipe, num_features, task, stored(head), like, unknown_classes=options.unknown_classes
+            )
         parameters = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
         self.optimizer = LossOptimizer(parameters, options.optimizer) if parameters else None
         return self.learner

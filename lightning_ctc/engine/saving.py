@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_ctc._sharding import Shards, own_part
 from lightning_ctc.tap.normalization import RunningStatistics
 from lightning_ctc.tap.patches import Patches
 
@@ -37,5 +38,5 @@ class SavingGuard:
 
     def _is_finite(self) -> bool:
         values = (*self._model.parameters(), *RunningStatistics(self._model).buffers())
-        flags = [x.isfinite().all().cpu() for x in values if not torch.nn.parameter.is_lazy(x)]
-        return all(flags)
+        flags = [own_part(x).isfinite().all().cpu() for x in values if not torch.nn.parameter.is_lazy(x)]
+        return Shards(self._model).on_every_rank(all(flags))

@@ -5,16 +5,24 @@ from typing import Any
 
 import torch
 
-_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
+from lightning_ctc._sharding import Shards
+
+_REFUSED = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
 
 
 def check_setup(trainer: Any, model: Any, *, has_target: bool) -> None:
     kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
-    if any(kind in _SHARDED for kind in kinds):
+    if any(kind in _REFUSED for kind in kinds):
         raise RuntimeError(
             f"DomainAdaptation does not support {kinds[0]}: that strategy takes over the parameters and the optimizer"
-            " step, so the losses' own parameters and the head's weights could go wrong unseen. Use one device, or"
-            " strategy='ddp', 'ddp_spawn' or 'ddp_notebook'."
+            " step, so the losses' own parameters and the head's weights could go wrong unseen. Use one device,"
+            " strategy='ddp', 'ddp_spawn' or 'ddp_notebook', or FSDP2's `fully_shard` under ModelParallelStrategy."
+        )
+    if "ModelParallelStrategy" in kinds and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+        raise RuntimeError(
+            "DomainAdaptation does not support tensor parallelism, under which several ranks hold the same rows."
+            " ModelParallelStrategy chooses it unless told otherwise: pass"
+            f" `data_parallel_size={trainer.world_size}, tensor_parallel_size=1`."
         )
     if "dataloader_iter" in inspect.signature(model.training_step).parameters:
         raise RuntimeError(
@@ -33,4 +41,24 @@ def check_optimizers(trainer: Any) -> None:
         raise RuntimeError(
             "DomainAdaptation does not support LBFGS, whose line search needs a loss that is the same on every"
             " evaluation. Use a first-order optimizer such as SGD or AdamW."
+        )
+
+
+def check_sharding(trainer: Any, model: Any) -> None:
+    """After ``configure_model``."""
+    shards = Shards(model)
+    if not any(kind.__name__ == "ModelParallelStrategy" for kind in type(trainer.strategy).__mro__):
+        if shards:
+            raise RuntimeError("DomainAdaptation supports `fully_shard` only under Lightning's ModelParallelStrategy.")
+        return
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        raise RuntimeError("DomainAdaptation does not support a gradient scaler under FSDP2. Use 'bf16-mixed'.")
+    shards.release()
+    averaged = {id(x) for x in shards.parameters() if x.device_mesh.size() == trainer.world_size}
+    apart = [name for name, x in model.named_parameters() if x.requires_grad and id(x) not in averaged]
+    if apart and trainer.world_size > 1:
+        raise RuntimeError(
+            f"No `fully_shard` over all {trainer.world_size} ranks covers {', '.join(map(repr, apart[:3]))}, so"
+            " gradients would not be averaged, and each rank would train another model. In `configure_model`, also"
+            " shard those layers or a module around them, on `self.device_mesh['data_parallel']`."
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_ctc.functional._portable import qr, solve_ex
 from lightning_ctc.functional._tensors import TINY
 
 ROUNDS = 3
@@ -19,7 +20,7 @@ def cluster_head(features: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """
     used, width = shares.sum(1, keepdim=True), features.shape[1]
     # The means and the scatter lie in the span of the rows, so wide features need no wide matrix.
-    basis = torch.linalg.qr(features.T).Q if width > len(features) else None
+    basis = qr(features.T).Q if width > len(features) else None
     rows = features if basis is None else features @ basis
     moments, identity = rows.T @ (used * rows), torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
     for _ in range(ROUNDS):
@@ -27,7 +28,7 @@ def cluster_head(features: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         means = shares.T @ rows / (counts[:, None] + 1e-6)
         within = (moments - (means.T * counts) @ means) / used.sum().clamp_min(TINY)
         ridge = SHRINKAGE * within.trace().clamp_min(0) / width + 1e-8
-        weight = torch.linalg.solve_ex(within + ridge * identity, means.T).result.nan_to_num(0, 0, 0)
+        weight = solve_ex(within + ridge * identity, means.T).result.nan_to_num(0, 0, 0)
         bias = counts.log1p() - (means.T * weight).sum(0) / 2
         shares = torch.addmm(bias, rows, weight).softmax(1) * used
     # Contiguous, as it will be once loaded from a checkpoint, so that a resumed run rounds alike.

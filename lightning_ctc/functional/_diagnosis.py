@@ -11,10 +11,11 @@ from lightning_ctc.functional._tensors import TINY
 NEIGHBORS = 5
 
 
-def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> Tensor:
+def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> tuple[float, float]:
     """The unbiased MMD² that the best class shares leave, in standard deviations of what chance alone would leave.
 
-    It is near or below 0 when only the class balance differs (Gong et al. 2016).
+    It is near or below 0 when only the class balance differs (Gong et al. 2016). The second number is the root
+    of that MMD² over the mean one between two classes: how far the target lies, in the classes' own distances.
 
     Args:
         source: ``(n, features)``.
@@ -33,8 +34,10 @@ def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> Tensor:
     pairs = counts[:, None] * counts
     # A group of one row has no other pair to go by.
     self_pairs = self_pairs * (pairs - self_pairs > 1e-6)
-    means = (groups.T @ kernel @ groups - self_pairs) / (pairs - self_pairs)
-    shares = minimize_on_simplex(_nearest_convex(means[:-1, :-1]), means[:-1, -1], exact=True)
+    sums = groups.T @ kernel @ groups
+    means, biased = (sums - self_pairs) / (pairs - self_pairs), sums / pairs
+    # The shares are chosen with the self-pairs, which keep a shift from hiding in a class of one or two rows.
+    shares = minimize_on_simplex(biased[:-1, :-1], biased[:-1, -1], exact=True)
     signs = torch.constant_pad_nd(shares, (0, 1), -1)
 
     weights = groups @ (signs / counts)
@@ -42,20 +45,22 @@ def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> Tensor:
     centred = kernel - pooled @ kernel
     centred = (centred - (centred @ pooled)[:, None]).fill_diagonal_(0)
     chance = (2 * weights.square() @ centred.square() @ weights.square()).sqrt()
-    return signs @ means @ signs / chance.clamp_min(TINY)
+    left, within = signs @ means @ signs, biased[:-1, :-1]
+    apart = 2 * (within.trace() - within.sum() / len(within)) / max(1, len(within) - 1)
+    return float(left / chance.clamp_min(TINY)), float((left.clamp_min(0) / apart.clamp_min(TINY)).sqrt())
 
 
-def neighbor_cut(features: Tensor, labels: Tensor) -> Tensor:
+def neighbor_cut(features: Tensor, labels: Tensor) -> float:
     """How often a row's nearest neighbours have another label: 0 for classes that lie apart, and 1 for chance."""
     unit = directions(features)
     nearest = (unit @ unit.T).fill_diagonal_(-2).topk(min(NEIGHBORS, len(unit) - 1)).indices
     by_chance = 1 - (labels.bincount() / len(labels)).square().sum()
     # The constant makes a single class count as chance, not as perfectly apart.
-    return ((labels[nearest] != labels[:, None]).float().mean().nan_to_num(1.0) + 0.01) / (by_chance + 0.01)
+    return float(((labels[nearest] != labels[:, None]).float().mean().nan_to_num(1.0) + 0.01) / (by_chance + 0.01))
 
 
-def _nearest_convex(quadratic: Tensor) -> Tensor:
-    """Leaving out self-pairs can bend the QP downward. This flattens those directions, as seen from even shares."""
-    centring = torch.eye(len(quadratic)).to(quadratic) - 1 / len(quadratic)
-    values, vectors = torch.linalg.eigh(centring @ quadratic @ centring)
-    return quadratic - (vectors * values.clamp_max(0)) @ vectors.T
+def unexplained_moments(moments: Tensor, shares: Tensor) -> Tensor:
+    """The mean square of ``(rows, moments)`` that is left by the best mixture of the predicted classes."""
+    means = (shares.T @ moments / shares.sum(0).clamp_min(TINY)[:, None]).double()
+    mixture = minimize_on_simplex(means @ means.T, torch.zeros_like(means[:, 0]), exact=True)
+    return (mixture @ means).square().mean()

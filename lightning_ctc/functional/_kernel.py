@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ctc.functional._portable import nanmedian
 from lightning_ctc.functional._tensors import every_nth
 
 #: Rows in a tile: on a CPU its matrices stay in cache, and an accelerator wants few, large operations.
@@ -44,7 +45,7 @@ def median_distance(rows: Tensor, used: Tensor | None = None, most: int = MOST_M
         used = every_nth(used, most)
         squares = squares.where(used.index_select(0, first) & used.index_select(0, second), torch.nan)
     # torch's median is the lower of the two middle values; negating gives the upper.
-    median = (squares.nanmedian().sqrt() + squares.neg().nanmedian().neg().sqrt()) / 2
+    median = (nanmedian(squares).sqrt() + nanmedian(squares.neg()).neg().sqrt()) / 2
     typical = squares.nanmean().sqrt()
     return torch.where(median > 1e-2 * typical, median, torch.where(typical > 0, typical, 1.0))
 

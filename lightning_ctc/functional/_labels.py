@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_ctc.functional._portable import portable, solve_ex
 from lightning_ctc.functional._tensors import TINY, full_precision, is_free_to_read, normalize
 
 IGNORED = -100
@@ -26,7 +27,7 @@ def check_label_shape(labels: Tensor, rows: int, num_classes: int) -> Tensor:
     if labels.shape != (rows,):
         raise ValueError(
             f"Labels must have shape ({rows},), or ({rows}, {num_classes}) for probabilities, but got"
-            f" {tuple(labels.shape)}. Per-token and per-pixel labels are not supported."
+            f" {tuple(labels.shape)}. Flatten any pixels or tokens into rows."
         )
     if not labels.is_floating_point():
         return labels.long()
@@ -47,12 +48,14 @@ def labels_are_valid(labels: Tensor, num_classes: int) -> Tensor:
 
 
 def check_label_values(labels: Tensor, num_classes: int) -> None:
+    if labels.ndim == 1 and 0 <= min(values := labels.tolist(), default=0) <= max(values, default=0) < num_classes:
+        return
     if labels_are_valid(labels, num_classes):
         return
     if labels.ndim == 2:
         raise ValueError(
             "Float or 2-D labels must be probabilities: between 0 and 1, with each row summing to 1."
-            " Multi-label targets are not supported, because they have no single class prior."
+            ' Multi-label targets need task="multilabel" in DomainAdaptation.'
         )
     used = labels[labels != IGNORED]
     raise ValueError(
@@ -61,14 +64,48 @@ def check_label_values(labels: Tensor, num_classes: int) -> None:
     )
 
 
+def as_label_sets(labels: Tensor, num_labels: int) -> Tensor:
+    """``(rows, labels)`` from 0 to 1. An entry that is negative or NaN is unknown, and becomes -100."""
+    if labels.shape[1:] != (num_labels,):
+        raise ValueError(
+            f'task="multilabel" needs one 0 or 1 for each of the {num_labels} logits, but the labels have shape'
+            f" {tuple(labels.shape)}."
+        )
+    labels = full_precision(labels.detach())
+    if is_free_to_read(labels) and (labels > 1).any():
+        raise ValueError(f"Labels are out of range: they reach {float(labels.nan_to_num().max()):g}. Use 0 and 1.")
+    return labels.where(labels >= 0, IGNORED)
+
+
+def as_frequencies(prior: Tensor | Sequence[float], num_labels: int | None = None) -> Tensor:
+    shares = full_precision(torch.as_tensor(prior).detach())
+    if shares.ndim != 1 or num_labels not in (None, len(shares)) or not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(
+            f"`prior` must hold a frequency from 0 to 1 for each of the {num_labels or 'several'} labels, but got"
+            f" {shares.tolist()}."
+        )
+    return shares
+
+
+def label_set_weights(labels: Tensor, mass: Tensor, change: Tensor) -> Tensor:
+    """Weights near ``mass`` under which each label's frequency moves by about ``change``.
+
+    They are linear in the labels, so that two which go together are not corrected twice. The ridge is two rows' worth.
+    """
+    shares = normalize(mass)
+    centred = labels - shares @ labels
+    ridge = torch.eye(labels.shape[1], dtype=labels.dtype, device=labels.device) * (2 / len(labels))
+    tilt = solve_ex((centred.T * shares) @ centred + ridge, change).result
+    return mass * (1 + centred @ tilt).clamp_min(0)
+
+
 def as_class_logits(logits: Tensor) -> Tensor:
     """A binary head's one logit z becomes ``(0, z)``, whose softmax is its sigmoid."""
     if logits.ndim == 1:
         logits = logits[:, None]
     if logits.ndim != 2:
         raise ValueError(
-            f"Logits must be (rows, classes), but got {tuple(logits.shape)}."
-            " Per-token and per-pixel outputs are not supported."
+            f"Logits must be (rows, classes), but got {tuple(logits.shape)}. Flatten any pixels or tokens into rows."
         )
     return torch.nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
@@ -83,7 +120,7 @@ def as_prior(prior: Tensor | Sequence[float], num_classes: int | None = None) ->
     if is_free_to_read(shares) and not (shares.min() >= 0 and (shares.sum() - 1).abs() < 0.02):
         raise ValueError(
             f"`prior` must be shares that are not negative and sum to 1, but got {shares.tolist()}."
-            " Divide counts by their total."
+            ' Divide counts by their total; for one frequency a label, pass task="multilabel".'
         )
     return normalize(shares)
 
@@ -93,6 +130,7 @@ def class_weights(target_prior: Tensor, source_prior: Tensor) -> Tensor:
     return torch.where(source_prior > 0, target_prior / source_prior.clamp_min(TINY), 0.0)
 
 
+@portable
 def quantile_edges(values: Tensor, bins: int) -> Tensor:
     """The ``bins - 1`` inner edges that split the values into equally full bins."""
     return values.quantile(torch.linspace(0, 1, bins + 1, dtype=values.dtype, device=values.device)[1:-1])

@@ -34,13 +34,26 @@ def directions(features: Tensor) -> Tensor:
     return torch.nn.functional.normalize(features - features.mean(0), dim=1)
 
 
+def balanced_votes(votes: Tensor, balance: float) -> Tensor:
+    """Each class's votes over its share of all votes, to the power ``balance``."""
+    return normalize(votes / (normalize(votes.sum(0)) + 1e-3) ** balance)
+
+
 def neighbor_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int, balance: float) -> Tensor:
     """Each query's mean vote among its most similar keys. A vote of zeros marks an empty slot."""
     filled = votes.sum(1)
-    votes = normalize(votes / (normalize(votes.sum(0)) + 1e-3) ** balance)
+    votes = balanced_votes(votes, balance)
     # Cosines lie between -1 and 1, so empty slots come last.
     nearest = torch.addmm(3 * filled, queries, keys.T).topk(neighbors, sorted=False).indices
     return normalize(votes[nearest].sum(1))
+
+
+def neighbor_label_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
+    """Each query's mean vote on each label, and whether any key has voted. A key of zeros marks an empty slot."""
+    filled = keys.any(1).to(keys)
+    nearest = torch.addmm(3 * filled, queries, keys.T).topk(neighbors, sorted=False).indices
+    voters = filled[nearest].sum(1)
+    return votes[nearest].sum(1) / voters[:, None].clamp_min(1), voters.clamp_max(1)
 
 
 def ramp(progress: Tensor) -> Tensor:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from lightning_ctc.functional._portable import portable
 from lightning_ctc.functional._tensors import TINY, is_free_to_read, normalize
 
 #: Pivots made where the optimality test cannot be read for free. Batches of real features need 2 to 5.
 BLIND_PIVOTS = 8
 
 
+@portable
 def minimize_on_simplex(
     quadratic: Tensor, linear: Tensor, allowed: Tensor | None = None, *, exact: bool = False
 ) -> Tensor:
@@ -23,12 +25,11 @@ def minimize_on_simplex(
         exact: Pivot until the optimum is proved, even if that waits for an accelerator.
     """
     size, result_type = len(linear), linear.dtype
-    dtype = torch.float32 if linear.device.type == "mps" else torch.float64
-    a, b = quadratic.to(dtype), linear.to(dtype)
+    a, b = quadratic.double(), linear.double()
     scale = a.diagonal().abs().max().clamp_min(TINY)
-    identity = torch.eye(size, dtype=dtype, device=a.device)
+    identity = torch.eye(size, dtype=a.dtype, device=a.device)
     # A constant changes nothing on the simplex, and makes the matrix invertible along the ones vector.
-    a = (a / scale + 1).add_(identity, alpha=1e-10 if dtype == torch.float64 else 1e-5)
+    a = (a / scale + 1).add_(identity, alpha=1e-10)
     b = b / scale
     sides = torch.stack([b, torch.ones_like(b)], 1)
     allowed = torch.ones_like(b, dtype=torch.bool) if allowed is None else allowed

@@ -16,7 +16,7 @@ def full_precision(values: Tensor) -> Tensor:
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     kind = device.type
-    is_on = kind in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(kind)
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.functional._kernel import squared_distances
+from lightning_ctc.functional._portable import solve_ex
 from lightning_ctc.functional._tensors import TINY, every_nth
 
 #: The information term is cubic in the rows, so it reads an even subsample of at most this many.
@@ -25,11 +26,11 @@ def shift_penalty(
     return counts @ per_class / counts.sum().clamp_min(TINY)
 
 
-def lost_information(rows: Tensor, classes: Tensor, bandwidth: Tensor | float) -> Tensor:
+def lost_information(rows: Tensor, classes: Tensor, bandwidth: Tensor | float, used: Tensor | None = None) -> Tensor:
     """``eps Tr[L (K + n eps I)^-1]``, with L the delta kernel on labels: low when the rows predict their labels."""
-    rows, classes = every_nth(rows, MOST_INFORMATION_ROWS), every_nth(classes, MOST_INFORMATION_ROWS)
+    used = classes.sum(1) if used is None else used
+    rows, classes, used = (every_nth(x, MOST_INFORMATION_ROWS) for x in (rows, classes, used))
     rows = (rows - rows.detach().mean(0)) / bandwidth
-    used = classes.sum(1)
     kernel = squared_distances(rows, rows).mul(-0.5).exp() * used[:, None] * used
     ridge = INFORMATION_EPSILON * used.sum().clamp_min(1) * torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
-    return INFORMATION_EPSILON * (classes * torch.linalg.solve_ex(kernel + ridge, classes).result).sum()
+    return INFORMATION_EPSILON * (classes * solve_ex(kernel + ridge, classes).result).sum()

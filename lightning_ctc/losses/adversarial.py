@@ -50,7 +50,7 @@ class AdversarialLoss(AdaptationLoss):
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
-        inputs, weights = self._condition(features, source, target)
+        inputs, weights = self._condition(features, source, target, context)
         n, class_weights = len(source.features), source_weights(context, context.progress**self._trust_power)
         own = weights[:n] if class_weights is None else weights[:n] * class_weights
         weights = torch.cat([normalize(own), normalize(weights[n:])]) / 2
@@ -59,7 +59,7 @@ class AdversarialLoss(AdaptationLoss):
         self._readings[f"{self._term}_accuracy"] = (weights * (margins > 0)).sum()
         return {self._term: (weights * F.softplus(-margins)).sum()}
 
-    def _condition(self, features: Tensor, source: Domain, target: Domain) -> tuple[Tensor, Tensor]:
+    def _condition(self, features: Tensor, source: Domain, target: Domain, context: Context) -> tuple[Tensor, Tensor]:
         """The discriminator's input, and a weight for each row."""
         return features, features.new_ones(len(features))
 

@@ -46,6 +46,8 @@ class AdaptationLoss(FullPrecisionModule):
     _ramps: bool = False
     #: The share of the run that passes before that ramp begins.
     delay: float = 0.0
+    #: For a loss whose terms have ramps of their own, what multiplies each. It may have none yet.
+    _strengths: dict[str, float] | None = None
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
 
@@ -185,7 +187,7 @@ class AdaptationLoss(FullPrecisionModule):
             if expected is not None and expected != got:
                 raise ValueError(f"{type(self).__name__} has {name}={expected}, but the model gives {got}.")
 
-    def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+    def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
         """The loss on checked, gathered batches, and its terms."""
         name = type(self).__name__
         if self._needs_logits and target.logits is None:
@@ -194,16 +196,21 @@ class AdaptationLoss(FullPrecisionModule):
             raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")
         self._readings = {}
         terms = self.compute(source, target, context)
+        if not terms and self._strengths is not None:
+            self.terms = {}
+            return None, self.terms
         if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
             raise TypeError(f"`{name}.compute` must return a dict of scalar tensors, but returned {terms!r}.")
         self.terms = {key: term.detach() for key, term in {**terms, **self._readings}.items()}
-        first, *others = terms.values()
-        total = sum(others, first)
+        strengths, (first, *others) = self._strengths or {}, terms
+        total = terms[first] * strengths[first] if first in strengths else terms[first]
+        for other in others:
+            total = total.add(terms[other], alpha=strengths.get(other, 1))
         if self.training:
             # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
             self.calls = self.calls + 1
         if not self._ramps:
-            return total * self.weight, self.terms
+            return total if self.weight == 1 else total * self.weight, self.terms
         delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None
         strength = context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0)
         return total * self.weight * strength, self.terms

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from lightning_ctc._checks import check_choice, check_count
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._predictions import certainty_weights
 from lightning_ctc.losses.adversarial import AdversarialLoss
+from lightning_ctc.losses.context import Context, certainty, probabilities
 from lightning_ctc.losses.multilinear import DISTRIBUTIONS, RandomizedMultilinearMap
 from lightning_ctc.priors.base import PriorEstimator
 
@@ -69,13 +69,13 @@ class CDAN(AdversarialLoss):
         self.map: RandomizedMultilinearMap | None = None
         self._build_if_sized()
 
-    def _condition(self, features: Tensor, source: Domain, target: Domain) -> tuple[Tensor, Tensor]:
+    def _condition(self, features: Tensor, source: Domain, target: Domain, context: Context) -> tuple[Tensor, Tensor]:
         if source.logits is None or target.logits is None:
             raise ValueError("CDAN needs both domains' logits: pass `Domain(features, logits)`.")
         logits = torch.cat([source.logits, target.logits]).detach()
-        shares = logits.softmax(1)
+        shares = probabilities(logits, context)
         joint = (shares[:, :, None] * features[:, None]).flatten(1) if self.map is None else self.map(features, shares)
-        return joint, certainty_weights(logits) if self.entropy else features.new_ones(len(features))
+        return joint, certainty(logits, context) if self.entropy else features.new_ones(len(features))
 
     def _build(self, num_features: int, num_classes: int) -> None:
         width = num_features * num_classes

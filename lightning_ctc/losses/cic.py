@@ -12,10 +12,10 @@ from lightning_ctc.functional._kernel import GaussianKernel
 from lightning_ctc.functional._labels import as_class_logits
 from lightning_ctc.functional._mmd import as_sigmas
 from lightning_ctc.functional._prior import row_weights, solve_prior
-from lightning_ctc.functional._tensors import TINY, full_precision, normalize, scale_gradient
+from lightning_ctc.functional._tensors import full_precision, normalize, scale_gradient
 from lightning_ctc.functional._transfer import lost_information
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context, shard_of
+from lightning_ctc.losses.context import Context, row_mass, shard_of, source_error, unweighted_classes
 from lightning_ctc.losses.mmd import bandwidths, batch_kernel, discrepancy
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.priors.base import PriorEstimator
@@ -86,30 +86,34 @@ class CIC(AdaptationLoss):
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         classes, basis = context.classes, self.projection
         assert classes is not None
+        own = unweighted_classes(context)
         # A rank's kernel rows give the parameters only its share of their gradient, which DDP will then average.
         ranks = world_size() if shard_of(context) else 1
         trains_shift = context.progress >= SHIFT_DELAY
-        rows, target_rows = self._transform(source.features, target.features, classes, basis, ranks, trains_shift)
+        rows, target_rows = self._transform(source.features, target.features, own, basis, ranks, trains_shift)
         projected = source.features if basis is None else source.features.detach() @ basis.detach()
-        sigma, scales = bandwidths(self.bandwidth, projected, classes.sum(1))
+        sigma, scales = bandwidths(self.bandwidth, projected, row_mass(context))
         kernel = batch_kernel(rows, target_rows, sigma, scales, context, keep=True)
         terms = {self._term: discrepancy(kernel, self._source_weights(kernel, classes, context))}
 
         if self.preserve:
-            rows = self._transform(source.features, target.features, classes, basis, trains_shift=trains_shift)[0]
-            terms[f"{self._term}_information"] = self.preserve * lost_information(rows, classes, sigma)
+            used = (row_mass(context) > 0).to(own)
+            rows = self._transform(source.features, target.features, own, basis, trains_shift=trains_shift)[0]
+            terms[f"{self._term}_information"] = self.preserve * lost_information(rows, own, sigma, used)
         if context.head is not None and self._has_parameters() and self.weight:
             # The head reads raw features, so W, G and H could hide a shift that it still suffers.
             # The features are detached, or the backbone would get the task loss twice, and align half as hard.
-            rows = self._transform(source.features.detach(), target.features, classes, basis, trains_shift=False)[0]
+            rows = self._transform(source.features.detach(), target.features, own, basis, trains_shift=False)[0]
             logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
-            error = -(classes * logits.log_softmax(1)).sum() / classes.sum().clamp_min(TINY)
-            terms[f"{self._term}_head"] = error / self.weight
+            terms[f"{self._term}_head"] = source_error(logits, context) / self.weight
         return terms
 
     def _source_weights(self, kernel: GaussianKernel, classes: Tensor, context: Context) -> Tensor:
-        if context.prior is None:
-            return classes.sum(1)
+        if context.prior is None or context.multilabel:
+            # Sets of labels are too many for a batch's QP.
+            weights = context.source_weights()
+            assert weights is not None
+            return weights
         trust = min(1.0, max(0.0, (classes.shape[0] / classes.shape[1] - 1) / (ROWS_FOR_BATCH_PRIOR - 1)))
         if context.prior_is_known and trust > 0:
             return row_weights(classes, context.prior)
@@ -134,7 +138,7 @@ class CIC(AdaptationLoss):
         return source @ basis, target @ basis
 
     def _as_compared(self, source: Domain, target: Domain, classes: Tensor) -> tuple[Domain, Domain]:
-        rows, target_rows = self._transform(source.features, target.features, classes, self.projection)
+        rows, target_rows = self._transform(source.features, target.features, normalize(classes), self.projection)
         return Domain(rows, source.logits, source.labels), Domain(target_rows, target.logits)
 
     def _is_default_estimator(self, estimator: str | PriorEstimator) -> bool:

@@ -1,4 +1,4 @@
-"""Agreement with the target's own clusters. It is a part of the default recipe, and not public."""
+"""Agreement with the target's own clusters. It is not public, and is kept for checkpoints of format 2."""
 
 from typing import Any
 

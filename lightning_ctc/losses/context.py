@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_ctc.distributed import Shard
-from lightning_ctc.functional._labels import class_weights
-from lightning_ctc.functional._predictions import ramp
+from lightning_ctc.functional._labels import class_weights, label_set_weights
+from lightning_ctc.functional._predictions import certainty_weights, ramp
+from lightning_ctc.functional._tensors import TINY, normalize
 
 #: Class weights from an estimate keep at least this much of the source prior, so that no class is switched off.
 SOURCE_PRIOR_SHARE = 0.1
@@ -21,10 +24,13 @@ class Context:
         prior: The target's class shares, known or estimated so far; ``None`` when switched off.
         prior_is_known: Whether the user gave ``prior``.
         source_prior: The source's class shares so far.
-        classes: ``(source rows, classes)`` memberships; a row labelled -100 is all zeros.
+        classes: ``(source rows, classes)`` memberships; a row labelled -100 is all zeros. Where pixels or tokens
+            were drawn by class, a row sums to the weight that undoes that.
         progress: How much of the run is done, from 0 to 1.
         ramp: ``2 / (1 + exp(-10 progress)) - 1``, or 1 when there is no ramp.
         head: Maps features to logits, where that is known.
+        multilabel: Whether a row may have any number of the classes. ``classes`` then holds its labels, and the priors
+            each label's frequency.
     """
 
     prior: Tensor | None
@@ -34,7 +40,11 @@ class Context:
     progress: Tensor
     ramp: Tensor
     head: Callable[[Tensor], Tensor] | None = None
+    multilabel: bool = False
     _shard: Shard | None = None
+    _mass: Tensor | None = None
+    _view: Tensor | None = None
+    _done: float = 1.0
 
     def source_weights(self) -> Tensor | None:
         """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
@@ -46,11 +56,56 @@ def source_weights(context: Context, maturity: Tensor) -> Tensor | None:
     if context.classes is None:
         return None
     if context.prior is None or context.source_prior is None:
-        return context.classes.sum(1)
+        return row_mass(context)
     # An early estimate is mostly the model's mistakes, which weights would confirm.
     trust = 1.0 if context.prior_is_known else (1 - SOURCE_PRIOR_SHARE) * maturity
     prior = context.source_prior + trust * (context.prior - context.source_prior)
+    if context.multilabel:
+        return label_set_weights(context.classes, row_mass(context), prior - context.source_prior)
     return context.classes @ class_weights(prior, context.source_prior)
+
+
+def row_mass(context: Context) -> Tensor:
+    """How much each source row counts before any prior: 0 if it is ignored."""
+    assert context.classes is not None
+    return context.classes.sum(1) if context._mass is None else context._mass
+
+
+def unweighted_classes(context: Context) -> Tensor:
+    """Each source row's own classes, whatever the weight that it was drawn with."""
+    assert context.classes is not None
+    return context.classes if context.multilabel or context._mass is None else normalize(context.classes)
+
+
+def probabilities(logits: Tensor, context: Context) -> Tensor:
+    return logits.sigmoid() if context.multilabel else logits.softmax(1)
+
+
+def certainty(logits: Tensor, context: Context) -> Tensor:
+    """``1 + exp(-H)`` for each row; with several labels, their mean."""
+    if not context.multilabel:
+        return certainty_weights(logits)
+    return certainty_weights(torch.stack([torch.zeros_like(logits), logits], 1)).mean(1)
+
+
+def source_error(logits: Tensor, context: Context) -> Tensor:
+    """The mean cross-entropy of logits for the source's rows."""
+    assert context.classes is not None
+    mass = row_mass(context)
+    if context.multilabel:
+        errors = mass * F.binary_cross_entropy_with_logits(logits, context.classes, reduction="none").mean(1)
+    else:
+        errors = -context.classes * logits.log_softmax(1)
+    return errors.sum() / mass.sum().clamp_min(TINY)
+
+
+def host_progress(context: Context) -> float:
+    """``Context.progress``, which can be read without waiting for a GPU."""
+    return context._done
+
+
+def view_of(context: Context, width: int, features: Tensor) -> Tensor:
+    return features.new_zeros(len(features), width) if context._view is None or not width else context._view
 
 
 def shard_of(context: Context) -> Shard | None:

@@ -45,6 +45,11 @@ class MCC(AdaptationLoss):
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         assert target.logits is not None
+        if context.multilabel:
+            raise ValueError(
+                "MCC has no meaning for a multi-label task: it would count labels that rightly go together as"
+                " confused. Use the default recipe, or CIC, CTC, CDAN, DANN, MMD or NeighborAgreement."
+            )
         masses = class_masses(target.logits, self.temperature)
         if self.memory:
             batch = masses.detach()

@@ -11,7 +11,7 @@ from lightning_ctc.functional._kernel import BATCH_MEDIAN_ROWS, DEFAULT_SCALES, 
 from lightning_ctc.functional._mmd import as_sigmas, signed_weights
 from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context, shard_of
+from lightning_ctc.losses.context import Context, row_mass, shard_of
 
 
 class MMD(AdaptationLoss):
@@ -42,7 +42,7 @@ class MMD(AdaptationLoss):
         self._build_if_sized()
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
-        used = torch.ones_like(source.features[:, 0]) if context.classes is None else context.classes.sum(1)
+        used = torch.ones_like(source.features[:, 0]) if context.classes is None else row_mass(context)
         sigma, scales = bandwidths(self.bandwidth, source.features, used)
         kernel = batch_kernel(source.features, target.features, sigma, scales, context)
         return {"mmd": discrepancy(kernel, used)}

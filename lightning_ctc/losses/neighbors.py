@@ -5,14 +5,16 @@ from torch import Tensor
 
 from lightning_ctc._checks import check_count, check_non_negative, check_share
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._predictions import directions, neighbor_votes
+from lightning_ctc.functional._predictions import directions, neighbor_label_votes, neighbor_votes
 from lightning_ctc.functional._tensors import every_nth
 from lightning_ctc.losses.base import AdaptationLoss
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.context import Context, probabilities
 
 
 class NeighborAgreement(AdaptationLoss):
     """``1 - p . q``, where p is a target row's prediction and q the mean prediction of its nearest earlier rows.
+
+    With several labels a row, it is the mean of that over the labels, and ``balance`` plays no part.
 
     Args:
         neighbors: How many rows vote, by cosine similarity of centred features.
@@ -51,15 +53,20 @@ class NeighborAgreement(AdaptationLoss):
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         assert target.logits is not None
-        shares, keys = target.logits.softmax(1), directions(target.features.detach())
-        votes = neighbor_votes(keys, self.keys, self.votes, self.neighbors, self.balance)
+        shares, keys = probabilities(target.logits, context), directions(target.features.detach())
+        if context.multilabel:
+            votes, counts = neighbor_label_votes(keys, self.keys, self.votes, self.neighbors)
+            disagreement = counts * (shares + votes - 2 * shares * votes).mean(1)
+        else:
+            votes = neighbor_votes(keys, self.keys, self.votes, self.neighbors, self.balance)
+            disagreement = votes.sum(1) - (shares * votes).sum(1)
         if self.training:
             healthy = (keys.sum() + shares.detach().sum()).isfinite()
             self.keys, self.votes = (
                 torch.cat([every_nth(rows, self.memory), kept])[: self.memory].where(healthy, kept)
                 for kept, rows in ((self.keys, keys), (self.votes, shares.detach()))
             )
-        return {"neighbors": (votes.sum(1) - (shares * votes).sum(1)).mean()}
+        return {"neighbors": disagreement.mean()}
 
     def _build(self, num_features: int, num_classes: int) -> None:
         self.register_buffer("keys", torch.zeros(self.memory, num_features))

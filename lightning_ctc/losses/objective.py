@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._labels import IGNORED, class_weights, labels_are_valid, memberships
-from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.functional._labels import IGNORED, class_weights, memberships
 from lightning_ctc.losses.context import SOURCE_PRIOR_SHARE, Context, progress_and_ramp
 from lightning_ctc.losses.faults import all_finite
 from lightning_ctc.priors.running import RunningPrior
@@ -25,7 +24,7 @@ class Part(NamedTuple):
         progress: How far the loss's own ramp has come, if it has one.
     """
 
-    evaluate: Callable[[Domain, Domain, Context], tuple[Tensor, dict[str, Tensor]]]
+    evaluate: Callable[[Domain, Domain, Context], tuple[Tensor | None, dict[str, Tensor]]]
     compared: Callable[[Domain, Domain, Tensor], tuple[Domain, Domain]]
     running: RunningPrior | None
     progress: Tensor | None
@@ -37,6 +36,10 @@ class Outcome(NamedTuple):
     total: Tensor | None
     terms: dict[str, Tensor]
     checks: dict[str, Tensor]
+
+    def plus(self, name: str, term: Tensor, weight: float) -> "Outcome":
+        total = weight * term if self.total is None else self.total.add(term, alpha=weight)
+        return Outcome(total, self.terms | {name: term.detach().float()}, self.checks)
 
 
 class Objective(NamedTuple):
@@ -62,17 +65,25 @@ class Objective(NamedTuple):
         *,
         training: bool = True,
         mixed: bool = False,
+        mass: Tensor | None = None,
+        view: Tensor | None = None,
     ) -> Outcome:
-        """Update the priors, then sum the losses. ``mixed`` says that soft labels stand for rows that were blended."""
+        """Update the priors, then sum the losses.
+
+        Args:
+            mixed: Whether soft labels stand for rows that were blended.
+            mass: How much each source row counts, where they were not drawn alike.
+            view: The target's raw inputs, in the default recipe's view.
+        """
         classes, checks = self._classes(source), {"features": all_finite(source, target)}
         source_prior = None
         if classes is not None and self.running is not None:
             assert source.labels is not None
-            checks["labels"] = labels_are_valid(source.labels, classes.shape[1])
+            checks["labels"] = self.running.accepts(source.labels)
+            classes, mass = self.running.weighed(classes, mass)
             if training:
-                self._observe(source, target, classes, shard, checks["features"] & checks["labels"], mixed)
-            counted = self.running.class_rows if training else self.running.class_rows + classes.sum(0)
-            source_prior = normalize(counted).to(classes)
+                self._observe(source, target, classes, shard, checks["features"] & checks["labels"], mixed, mass)
+            source_prior = self.running.shares_with(None if training else classes).to(classes)
 
         total, terms, shared = None, [], progress_and_ramp(progress, source.features)
         for part in self.parts:
@@ -86,10 +97,14 @@ class Objective(NamedTuple):
                 progress=done,
                 ramp=ramp,
                 head=self.head,
+                multilabel=self.running is not None and self.running.multilabel,
                 _shard=shard,
+                _mass=mass,
+                _view=view,
+                _done=progress if isinstance(progress, float) else 1.0,
             )
             value, own_terms = part.evaluate(source, target, context)
-            total = value if total is None else total + value
+            total = total if value is None else value if total is None else total + value
             terms.append(own_terms)
         return Outcome(total, merge_terms(terms), checks)
 
@@ -115,12 +130,19 @@ class Objective(NamedTuple):
         return (source.labels != IGNORED)[:, None].to(source.features) if source.labels.ndim == 1 else None
 
     def _observe(
-        self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None, healthy: Tensor, mixed: bool
+        self,
+        source: Domain,
+        target: Domain,
+        classes: Tensor,
+        shard: Shard | None,
+        healthy: Tensor,
+        mixed: bool,
+        mass: Tensor | None,
     ) -> None:
         assert self.running is not None
         with torch.no_grad():
             if not any(part.running is self.running for part in self.parts):
-                self.running.observe(source, target, classes, shard, healthy, mixed=mixed)
+                self.running.observe(source, target, classes, shard, healthy, mixed=mixed, mass=mass)
             for part in self.parts:
                 if part.running is not None:
                     part.running.observe(*part.compared(source, target, classes), classes, shard, healthy, mixed=mixed)

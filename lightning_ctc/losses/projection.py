@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lightning_ctc.functional._portable import portable, qr, svd
+
 
 class Projection(nn.Module):
     """A point on the Stiefel manifold that any optimizer can train.
@@ -26,19 +28,24 @@ class Projection(nn.Module):
     @torch.no_grad()
     def start_from(self, head_weight: Tensor) -> None:
         """Span the head's strongest directions first, so that folding W into a trained head costs it least."""
-        directions = torch.linalg.svd(head_weight.to(self.free), full_matrices=False).Vh[: self.free.shape[1]]
+        directions = svd(head_weight.to(self.free), full_matrices=False).Vh[: self.free.shape[1]]
         self.free[:, : len(directions)] = directions.T
         self.free.copy_(self())
 
     @torch.no_grad()
     def fold_into(self, head_weight: Tensor) -> None:
         """Make a linear head blind to whatever W drops."""
-        # In float64: TF32 would round the head a little more on every fold.
-        basis = _orthonormal(self.free.to(torch.float32 if self.free.is_mps else torch.float64))
-        head_weight.copy_(head_weight.to(basis) @ basis @ basis.T)
+        head_weight.copy_(_projected(head_weight, self.free))
+
+
+@portable
+def _projected(rows: Tensor, free: Tensor) -> Tensor:
+    # In float64: TF32 would round the head a little more on every fold.
+    basis = _orthonormal(free.double())
+    return (rows.to(basis) @ basis @ basis.T).to(rows.dtype)
 
 
 def _orthonormal(free: Tensor) -> Tensor:
     # This is geoopt's QR retraction, whose own version works in place and so cannot be differentiated.
-    basis, triangle = torch.linalg.qr(free)
+    basis, triangle = qr(free)
     return basis * torch.where(triangle.diagonal() < 0, -1, 1)

@@ -6,6 +6,7 @@ from torch import Tensor
 from lightning_ctc.distributed import Shard, sum_over_ranks
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._kernel import BATCH_MEDIAN_ROWS, DEFAULT_SCALES, GaussianKernel, median_distance
+from lightning_ctc.functional._portable import cholesky_ex
 from lightning_ctc.functional._simplex import minimize_on_simplex
 from lightning_ctc.functional._tensors import TINY
 from lightning_ctc.priors.base import PriorEstimator
@@ -56,5 +57,5 @@ def _without_negative_curvature(matrix: Tensor) -> Tensor:
     convex = matrix + len(matrix) * ridge
     for share in (1, 0.1, 0.01, 1e-6):
         candidate = matrix + share * ridge
-        convex = torch.where(torch.linalg.cholesky_ex(candidate + 1).info == 0, candidate, convex)
+        convex = torch.where(cholesky_ex(candidate + 1).info == 0, candidate, convex)
     return convex

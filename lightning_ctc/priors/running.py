@@ -1,6 +1,6 @@
 """The guarded estimate that training reads."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._label_shift import interval_around, shrink
-from lightning_ctc.functional._labels import memberships
+from lightning_ctc.functional._labels import labels_are_valid, memberships
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast, normalize
 from lightning_ctc.priors.base import PriorEstimator, observe, solve_locally
 from lightning_ctc.priors.bbse import BBSE
@@ -54,6 +54,8 @@ class RunningPrior(FullPrecisionModule):
     estimate: Tensor
     batches: Tensor
 
+    multilabel: ClassVar[bool] = False
+
     def __init__(self, num_classes: int, estimator: PriorEstimator | None) -> None:
         super().__init__()
         if estimator is not None and num_classes > MOST_CLASSES:
@@ -74,6 +76,23 @@ class RunningPrior(FullPrecisionModule):
     def source_prior(self) -> Tensor:
         return normalize(self.class_rows + (self.class_rows.sum() == 0))
 
+    def accepts(self, labels: Tensor) -> Tensor:
+        return labels_are_valid(labels, len(self.class_rows))
+
+    def weighed(self, classes: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """``Context.classes``, and each row's weight if those do not sum to 1 or 0."""
+        if mass is None:
+            return classes, None
+        classes = classes * mass[:, None]
+        return classes, classes.sum(1)
+
+    def count(self, classes: Tensor) -> None:
+        """Source rows that no step has seen."""
+        self.class_rows = self.class_rows + classes.clamp_min(0).sum(0).to(self.class_rows)
+
+    def shares_with(self, uncounted: Tensor | None) -> Tensor:
+        return normalize(self.class_rows if uncounted is None else self.class_rows + uncounted.sum(0))
+
     def observe(
         self,
         source: Domain,
@@ -83,6 +102,7 @@ class RunningPrior(FullPrecisionModule):
         healthy: Tensor | None,
         *,
         mixed: bool = False,
+        mass: Tensor | None = None,
     ) -> None:
         """Where ``healthy`` is false, nothing changes. ``mixed`` is for a step that blends both domains' rows."""
         if healthy is not None and is_free_to_read(healthy):
@@ -129,12 +149,13 @@ class Priors(NamedTuple):
     target: Tensor | None
     margin: Tensor | None
     bounds: Tensor | None = None
+    multilabel: bool = False
 
     @classmethod
     def read(cls, running: RunningPrior, known: Tensor | None) -> "Priors":
-        if running.estimator is None:
-            return cls(running.source_prior.cpu(), None if known is None else known.cpu(), None)
-        return cls(running.source_prior.cpu(), *(part.cpu() for part in running.solve()))
+        found = (known, None) if running.estimator is None else running.solve()
+        target, margin = (None if part is None else part.cpu() for part in found)
+        return cls(running.source_prior.cpu(), target, margin, None, running.multilabel)
 
     def interval(self) -> Tensor | None:
         if self.bounds is not None:

@@ -21,27 +21,39 @@ _SECTIONS = {
     ),
     "embedding": (
         "Features, before and after",
-        "The first and the last training batches, each on its own two principal components. The colours should mix.",
+        "The first and the last training batches, each on its own two principal components. Colours that mix can"
+        " still pair the wrong classes.",
     ),
+    "masks": ("Target pictures", "Each with the final model's predicted classes. No true mask was seen."),
     "losses": ("Losses", "Terms before their weights. A discriminator's accuracy near 0.5 means aligned domains."),
 }
 _UNMEASURED = (
-    "Nothing here measures whether accuracy on the target rose. To find out, label a few target rows, and compare with"
-    " a run without adaptation."
+    "Nothing here measures whether accuracy on the target rose. Adaptation can lower it, and losses that fall or"
+    " predictions that grow surer do not show otherwise."
 )
+_CHECK_ROWS = """<p>Compare with a model that was not adapted, and label the rows on which the two disagree:</p>
+<pre>found = lightning_ctc.compare(unadapted, adapted, target)
+checked = found.with_labels({row: label_of(row) for row in found.rows_to_label(50)})
+print(checked.verdict, checked.gain_interval)</pre>"""
+_CHECK_OTHERWISE = "<p>Label a few target samples, and score this model and one that was not adapted on them.</p>"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin: 2rem 0 0 } img { width: 100% } .note { color: #566070; margin: .2rem 0 }
 .warning { padding: .6rem 1rem; border-left: 4px solid } .warning { background: #fff4e5; border-color: #ee7733 }
+pre { background: #f3f5f8; padding: .6rem 1rem; overflow-x: auto }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1e7; overflow-wrap: anywhere }
 """
 
 
 def render_report(summary: Summary) -> str:
-    parts = [f'<p class="warning">{escape(message)}</p>' for message in summary.warnings()]
-    found = [] if summary.diagnosis is None else [f"<p>{escape(summary.diagnosis.reason)}</p>"]
-    parts = [*found, *parts, f'<p class="note">{_UNMEASURED}</p>']
+    has_one_class = summary.config.get("task", "multiclass") in ("multiclass", "binary")
+    parts = [
+        f"<h2>What was found</h2><p>{escape(summary.found())}</p>",
+        *(f'<p class="warning">{escape(message)}</p>' for message in summary.warnings()),
+        f"<h2>What was done</h2><p>{escape(summary.done())}</p>",
+        f"<h2>How to check it</h2><p>{_UNMEASURED}</p>{_CHECK_ROWS if has_one_class else _CHECK_OTHERWISE}",
+    ]
     for name, figure in figures(summary).items():
         title, note = _SECTIONS[name]
         parts.append(f'<h2>{title}</h2><p class="note">{note}</p><img alt="{title}" src="{_as_data_url(figure)}">')

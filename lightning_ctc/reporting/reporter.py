@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor
 
 from lightning_ctc._files import replacing
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import FORMAT, MonitorState, on_cpu
+from lightning_ctc.engine.checkpoint import FORMAT, Findings, MonitorState, UnknownState, on_cpu
 from lightning_ctc.engine.run import Step
 from lightning_ctc.functional._predictions import entropy, information, neighborhood_density
 from lightning_ctc.priors.running import Priors
@@ -37,10 +38,16 @@ class Subject(Protocol):
 
     def config(self) -> dict[str, Any]: ...
 
+    def findings(self) -> Findings: ...
+
+    def unknown(self) -> UnknownState | None: ...
+
+    def pictures(self) -> list[tuple[Tensor, Tensor]]: ...
+
 
 class Reporter:
     def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+        self._subject, self._history = subject, History()
         self.load_state_dict(None)
 
     def record(self, trainer: Any, model: Any, step: Step) -> None:
@@ -49,7 +56,8 @@ class Reporter:
             self._class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
         if self._history.batches == 0 or self._subject.diagnosis() != self._logged:
             self._log_config(trainer)
-        self._history.add(trainer.global_step, *step)
+        self._history.add(trainer.global_step, step.terms, step.prior, step.source, step.target)
+        self._is_multilabel = step.multilabel
         watchers = _watchers(trainer)
         is_read = trainer.is_last_batch or trainer._logger_connector.should_update_logs
         # Lightning's `log` is slow, so it is called only when something will look.
@@ -95,9 +103,10 @@ class Reporter:
             raise ValueError(f"`class_names` must name all {count} classes, but has {len(class_names)} names.")
         names = class_names or self._class_names or []
         names = [str(name) for name in (names if len(names) == count else range(count))]
-        return Summary(
-            names, priors, History(self.state_dict()["history"]), self._subject.config(), self._subject.diagnosis()
-        )
+        history, subject = History(self.state_dict()["history"]), self._subject
+        share = None if (unknown := subject.unknown()) is None else unknown["share"]
+        found = subject.diagnosis(), subject.findings(), share, subject.pictures()
+        return Summary(names, priors, history, subject.config(), *found)
 
     def write_report(self, path: str | os.PathLike[str], class_names: Sequence[str] | None) -> None:
         page = render_report(self.summary(class_names))
@@ -111,6 +120,7 @@ class Reporter:
     def load_state_dict(self, state: MonitorState | None) -> None:
         """``None`` starts afresh."""
         self._logged: Diagnosis | None = None
+        self._is_multilabel = False
         self._history = History(None if state is None else state["history"])
         self._class_names = None if state is None else state["class_names"]
 
@@ -122,7 +132,7 @@ class Reporter:
 
     def _scores(self, model: Any) -> dict[str, Any]:
         logits = self._history.target_logits()
-        if logits is None or len(logits) < 2:
+        if logits is None or len(logits) < 2 or self._is_multilabel:
             return {}
         scores = {
             "information": information(logits.softmax(1).mean(0), entropy(logits).mean()),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.diagnosis import Diagnosis
+from lightning_ctc.engine.checkpoint import Findings
 from lightning_ctc.priors.running import Priors, distrust
 from lightning_ctc.reporting.history import History
 
@@ -25,6 +26,33 @@ class Summary:
     history: History
     config: dict[str, Any]
     diagnosis: Diagnosis | None
+    findings: Findings
+    unknown_share: float | None
+    pictures: list[tuple[Tensor, Tensor]]
+
+    @property
+    def has_source(self) -> bool:
+        return self.findings.get("has_source", True)
+
+    def found(self) -> str:
+        shift = "The kind of shift was not measured: that is done only when the library chooses the losses."
+        shift = shift if self.diagnosis is None else self.diagnosis.reason.partition(". ")[0] + "."
+        if self.unknown_share is None:
+            return shift
+        return (
+            f"{shift} About {self.unknown_share:.0%} of the target's rows fit no class, and are left out of its shares."
+        )
+
+    def done(self) -> str:
+        names = [loss["name"] for loss in self.config["losses"]]
+        parts = [] if self.diagnosis is None else [self.diagnosis.reason.partition(". ")[2]]
+        if names or self.diagnosis is None:
+            parts.append(f"The losses: {', '.join(names) or 'none'}.")
+        if not self.has_source:
+            parts.append("No source row was seen, so the source's shares below are assumed.")
+        if self.config.get("labelled_target"):
+            parts.append("Labelled target rows trained the model too, so they cannot be used to check it.")
+        return " ".join(parts)
 
     def curves(self) -> dict[str, tuple[list[int], list[float]]]:
         """Each term's steps and values."""
@@ -58,14 +86,23 @@ class Summary:
         return result
 
     def warnings(self) -> list[str]:
-        found = [self._unreliable_prior(), self._collapse(), self._winning_discriminator()]
+        found = [self._unknown_rows(), self._unreliable_prior(), self._collapse(), self._winning_discriminator()]
         return [message for message in found if message]
+
+    def _unknown_rows(self) -> str | None:
+        if not self.findings.get("seems_unknown") or self.config.get("unknown_classes"):
+            return None
+        return (
+            "The target seems to hold rows of no known class: part of it lies far from every source row, while the"
+            " source has no such part. They were given known classes, and count in the prior. If so, pass"
+            " `unknown_classes=True`."
+        )
 
     def _unreliable_prior(self) -> str | None:
         interval = None if self.priors is None else self.priors.interval()
         if self.priors is None or interval is None:
             return None
-        if self.priors.margin is not None:
+        if self.priors.margin is not None and not self.priors.multilabel:
             return distrust(self.priors.margin)
         width = float(interval.diff().mean())
         if width <= WIDEST_TRUSTED_INTERVAL:
@@ -78,7 +115,7 @@ class Summary:
 
     def _collapse(self) -> str | None:
         logits = self.history.target_logits()
-        if logits is None or self.priors is None:
+        if logits is None or self.priors is None or self.priors.multilabel:
             return None
         shares = logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
         expected = (

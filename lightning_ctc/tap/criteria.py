@@ -15,6 +15,7 @@ class Criterion(NamedTuple):
 
     as_logits: Callable[[Tensor], Tensor] | None
     takes_indices: bool = False
+    is_sigmoid: bool = False
 
 
 def _unchanged(scores: Tensor) -> Tensor:
@@ -27,8 +28,9 @@ CRITERIA: dict[Any, Criterion] = {
     F.nll_loss: Criterion(_unchanged, takes_indices=True),
     F.multi_margin_loss: Criterion(_unchanged, takes_indices=True),
     F.kl_div: Criterion(_unchanged),
-    F.binary_cross_entropy_with_logits: Criterion(_unchanged),
-    F.binary_cross_entropy: Criterion(lambda shares: torch.logit(shares.float(), 1e-6)),
+    F.binary_cross_entropy_with_logits: Criterion(_unchanged, is_sigmoid=True),
+    F.multilabel_soft_margin_loss: Criterion(_unchanged, is_sigmoid=True),
+    F.binary_cross_entropy: Criterion(lambda shares: torch.logit(shares.float(), 1e-6), is_sigmoid=True),
     F.mse_loss: Criterion(None),
     F.l1_loss: Criterion(None),
     F.smooth_l1_loss: Criterion(None),

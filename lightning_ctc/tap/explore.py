@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import Path, describe, entries, find_labels, names_labels, spelled
+from lightning_ctc.functional._labels import IGNORED
 from lightning_ctc.tap.graph import Upstream, own_rows, rows_fed
+from lightning_ctc.tap.grids import class_axis, has_positions, how_labels_lie, logit_layer
 from lightning_ctc.tap.head import PASS_HEAD, candidates, choose_head
 from lightning_ctc.tap.labels import PASS_LABELS, labels_by_gradient, top_classes
-from lightning_ctc.tap.plan import Overrides, Plan
+from lightning_ctc.tap.plan import Grid, Overrides, Plan
 from lightning_ctc.tap.provenance import Origins, Provenance
 from lightning_ctc.tap.reading import is_flat
 from lightning_ctc.tap.recording import FUNCTION, LayerCall, LossCall, Recording
@@ -50,10 +52,17 @@ class FirstStep:
         head = self._choose(layers, {call: fed[call] for call in supervised})
         calls = [call for call in supervised if any(layer.name == head for layer in fed[call])]
         plan = Plan(head)
-        if calls:
+        heads = [layer for layer in layers if layer.name == head]
+        plan.has_sigmoid = any(call.criterion.is_sigmoid for call in calls)
+        if self._has_positions(head, layers, {call: fed[call] for call in supervised}):
+            self._read_grid(plan, calls, fed, heads)
+        elif calls and not _flattens_labels(calls[0], heads[0]):
             self._read_calls(plan, calls, fed)
         else:
-            self._read_head(plan, [layer for layer in layers if layer.name == head])
+            self._read_head(plan, heads)
+        written = any(self.provenance.was_written(x) for _, x in entries(self.batch) if isinstance(x, Tensor))
+        plan.is_unbranched = not written and plan.inputs.isdisjoint(self.provenance.escaped)
+        plan.moves_inputs = not plan.inputs.isdisjoint(self.provenance.moved)
         loader_entries = dict(entries(self.loader_batch))
         plan.hard_labels = not any(
             torch.is_floating_point(x) for p in plan.withheld if torch.is_tensor(x := loader_entries[p])
@@ -96,7 +105,54 @@ class FirstStep:
         classifying = fed_by(call for call in supervised if call.criterion.as_logits is not None)
         names = [name for name in names if name in flat] or names
         names = [name for name in names if name in wide or name in classifying] or names
-        return choose_head(self.model, names, [classifying.__contains__, FUNCTION.__ne__, wide.__contains__])
+        tie_breakers = [classifying.__contains__, FUNCTION.__ne__, wide.__contains__]
+        if all(self._has_positions(name, layers, supervised) for name in names):
+            # The last layer itself, not a block around it; and of those for deep supervision, the finest.
+            names = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+            sizes = {
+                x.name: (own_rows(x, x.output).numel(), place) for place, x in enumerate(layers) if x.name in names
+            }
+            main = [name for name in names if "aux" not in name.lower()] or names
+            widths = {x.output.shape[class_axis(x, self._module(x.name))] for x in layers if x.name in main}
+            if len(widths) == 1 and len({self._of(call.labels) for call in supervised}) < 2:
+                return max(main, key=sizes.__getitem__)
+        return choose_head(self.model, names, tie_breakers)
+
+    def _module(self, name: str) -> nn.Module | None:
+        return None if name == FUNCTION else self.model.get_submodule(name)
+
+    def _has_positions(self, name: str, layers: list[LayerCall], fed: dict[LossCall, list[LayerCall]]) -> bool:
+        pairs = [(layer, call) for call, heads in fed.items() for layer in heads if layer.name == name]
+        head, call = pairs[0] if pairs else (next(layer for layer in layers if layer.name == name), None)
+        if call is not None and sum(other is call for _, other in pairs) > 1 and is_flat(call.prediction):
+            return len(call.prediction) > sum(len(layer.output) for layer, other in pairs if other is call)
+        return has_positions(head, self._module(name), call, (self.overrides.labels or find_labels)(self.batch))
+
+    def _read_grid(
+        self, plan: Plan, calls: list[LossCall], fed: dict[LossCall, list[LayerCall]], heads: list[LayerCall]
+    ) -> None:
+        calls = [call for call in calls if call.criterion.as_logits is not None] or calls
+        head = next(layer for layer in fed[calls[0]] if layer.name == plan.head) if calls else heads[0]
+        axis = class_axis(head, self._module(plan.head))
+        is_followed = axis == 1 and self.overrides.forward is None
+        layer = logit_layer(head, self.recording, self.loss) if is_followed else None
+        logits = next((call for call in self.recording.after(head) if call.name == layer), head)
+        labels = how_labels_lie(calls[0], logits, axis) if calls and self.overrides.labels is None else "entry"
+        plan.grid = Grid(axis, layer, labels, calls[0].ignored if calls else IGNORED)
+        if labels != "entry":
+            losses = self.recording.losses
+            self._take_heads(plan, [head], self._label_entries(self._of(calls[0].labels), self._of(head.input)))
+            plan.other_losses = len(losses), frozenset(index for index, call in enumerate(losses) if call not in calls)
+            plan.reads_loss = True
+        else:
+            self._read_head(plan, [head])
+            moved = self.provenance.moved
+            if self.overrides.labels is None and moved & plan.withheld and moved & plan.inputs:
+                raise ValueError(
+                    "The step flips or reorders its inputs and labels, and no loss function shows where the labels end"
+                    " up. Move that into the loader or `on_after_batch_transfer`."
+                )
+        plan.inputs |= self._of(logits.output)
 
     def _read_calls(self, plan: Plan, calls: list[LossCall], fed: dict[LossCall, list[LayerCall]]) -> None:
         def heads_of(call: LossCall) -> list[LayerCall]:
@@ -146,7 +202,7 @@ class FirstStep:
         heads = [head for head in heads if not labels & self._of(head.output)] or heads
         if self.overrides.labels is None:
             heads = [head for head in heads if len(own_rows(head, head.output)) == len(entry)] or heads
-            if labels & self.provenance.moved and is_flat(heads[0].output):
+            if labels & self.provenance.moved and is_flat(heads[0].output) and not (plan.grid or plan.has_sigmoid):
                 plan.labels_from_gradient = self._needs_gradient(heads[0], entry)
         self._take_heads(plan, heads[:1], labels)
 
@@ -213,6 +269,17 @@ def labels_reach_head_error(labels: Any, head: str) -> ValueError:
     return ValueError(
         f"The labels, {spelled(labels)}, reach the output of the head {head!r}, as with a margin head or an"
         f" adversarial example, and the target has none. Pass {PASS_FORWARD} without labels."
+    )
+
+
+def _flattens_labels(call: LossCall, head: LayerCall) -> bool:
+    """A multi-label loss on ``logits.view(-1)``, or on the entries that are known."""
+    is_wide = is_flat(head.output) and head.output[0].numel() > 1
+    return (
+        is_wide
+        and call.criterion.is_sigmoid
+        and call.prediction.ndim == 1
+        and rows_fed(call.prediction, [head]) is None
     )
 
 

@@ -1,6 +1,6 @@
 """What autograd's graph says of a step: which calls lead to a loss, and which rows to which."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ class Upstream:
         """A compiled graph is one node, so nothing inside it can be ruled out."""
         return any(node.name().startswith("CompiledFunction") for node, _ in self._edges)
 
+    @property
+    def is_squashed(self) -> bool:
+        """Whether a sigmoid or a softmax has made probabilities of the layers' outputs."""
+        return any(node.name().startswith(("Sigmoid", "Softmax", "Tanh", "Exp")) for node, _ in self._edges)
+
     def layers(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
         found = [call for call in calls if call.output in self or call.passed_on in self]
         if found or not self.is_opaque:
@@ -45,7 +50,15 @@ def rows_fed(prediction: Tensor, calls: Sequence[LayerCall]) -> Tensor | None:
     ``None`` if some row feeds several. Only whether a gradient is zero is read, one bit of the row's number at a
     time, so the answer is exact at any precision.
     """
-    scores = prediction.reshape(len(prediction), -1)
+    return _fed(prediction.reshape(len(prediction), -1), calls, lambda used: used.reshape(len(used), -1).any(1))
+
+
+def positions_fed(rows: Tensor, call: LayerCall, axis: int) -> Tensor | None:
+    """The same for each pixel or token of an output whose classes lie along ``axis``."""
+    return _fed(rows, [call], lambda used: used.any(axis).flatten())
+
+
+def _fed(scores: Tensor, calls: Sequence[LayerCall], by_row: Callable[[Tensor], Tensor]) -> Tensor | None:
     # Uneven, or a log-softmax would cancel it.
     direction = torch.linspace(1, 2, scores.shape[1], device=scores.device).square().to(scores.dtype)
     numbers = torch.arange(len(scores), device=scores.device)[:, None]
@@ -53,14 +66,20 @@ def rows_fed(prediction: Tensor, calls: Sequence[LayerCall]) -> Tensor | None:
     def feeds(chosen: Tensor) -> Tensor:
         outputs = [call.output for call in calls]
         found = torch.autograd.grad(scores, outputs, chosen * direction, retain_graph=True, materialize_grads=True)
-        own = (own_rows(call, gradient) for call, gradient in zip(calls, found, strict=True))
-        return torch.cat([gradient.reshape(len(gradient), -1).ne(0).any(1) for gradient in own])
+        return torch.cat([by_row(plain(own_rows(call, x)).ne(0)) for call, x in zip(calls, found, strict=True)])
 
-    bits = range(max(1, (len(scores) - 1).bit_length()))
-    ones, zeros = (torch.stack([feeds((numbers >> bit) % 2 == value) for bit in bits], 1) for value in (1, 0))
-    if (ones & zeros).any():
-        return None
-    return (ones * 2 ** torch.arange(len(bits), device=ones.device)).sum(1).where((ones | zeros).any(1), -1)
+    fed: Any = 0
+    for bit in range(max(1, (len(scores) - 1).bit_length())):
+        ones, zeros = (feeds((numbers >> bit) % 2 == value) for value in (1, 0))
+        if (ones & zeros).any():
+            return None
+        fed = fed + ones * 2**bit
+    return fed.where(ones | zeros, -1)
+
+
+def plain(values: Tensor) -> Tensor:
+    """A subclass, such as MONAI's, would follow into our state and the checkpoint."""
+    return values if type(values) is Tensor else values.as_subclass(Tensor)
 
 
 def own_rows(call: LayerCall, values: Tensor) -> Tensor:

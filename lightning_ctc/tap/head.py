@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 HEAD_NAMES = ("classifier", "head", "fc", "heads", "score", "classification_head")
 PASS_HEAD = "Pass `head=` the name of the layer whose input is the features and whose output is the logits."
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS = (nn.Linear, _ConvNd)
 
 
 def candidates(model: nn.Module) -> list[str]:
@@ -22,6 +23,12 @@ def candidates(model: nn.Module) -> list[str]:
             and not any(isinstance(inner, nn.Linear) for inner in module.modules())
         )
     ]
+
+
+def around_convolutions(model: nn.Module) -> list[str]:
+    """The modules that hold one, which may give a segmentation's logits. The model's own name is empty."""
+    inner = [name.split(".") for name, module in model.named_modules() if isinstance(module, _ConvNd)]
+    return list(dict.fromkeys(".".join(parts[:depth]) for parts in inner for depth in range(len(parts))))
 
 
 def check_layer(model: nn.Module, argument: str, name: str) -> None:

@@ -31,17 +31,20 @@ class Hooks:
     Attributes:
         quiet: Modules that hold no loss function. No function is watched inside them, so they run, and compile, as
             they would without us.
+        wanted: Once an exploring step knows them, the only layers that are still recorded.
     """
 
     def __init__(self) -> None:
         self.recording = Recording()
         self.gate: Gate = unchanged
         self.quiet: set[nn.Module] = set()
+        self.wanted: list[str] | None = None
         self._patches = Patches()
 
-    def record_layers(self, model: nn.Module, names: Iterable[str]) -> None:
+    def record_layers(self, model: nn.Module, names: Iterable[str], *, copies: bool = True) -> None:
+        """With ``copies``, the step gets a copy of each output, which it may change in place."""
         for name in names:
-            self._patches.wrap_forward(model.get_submodule(name), self._recorded, name)
+            self._patches.wrap_forward(model.get_submodule(name), self._recorded, name, copies)
 
     def surround(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
@@ -49,13 +52,15 @@ class Hooks:
 
     def remove(self) -> None:
         self._patches.undo()
-        self.recording, self.gate = Recording(), unchanged
+        self.recording, self.gate, self.wanted = Recording(), unchanged, None
 
-    def _recorded(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def _recorded(self, forward: Callable[..., Any], name: str, copies: bool) -> Callable[..., Any]:
         # A head often lies inside a compiled network, so this uses only what torch.compile can trace.
         def recorded_forward(*args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
-            passed_on = output.clone() if isinstance(output, Tensor) else output
+            if self.wanted is not None and name not in self.wanted:
+                return output
+            passed_on = output.clone() if copies and isinstance(output, Tensor) else output
             first = args[0] if args else next(iter(kwargs.values()), None)
             self.recording.layers.append(LayerCall(name, first, output, passed_on))
             return passed_on

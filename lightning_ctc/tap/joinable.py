@@ -31,7 +31,7 @@ def keeps_rows_apart(
         with passes.recorded_by(recording), recording.running():
             output = forward(*cloned(arguments[0]), **cloned(arguments[1]))
         # The last layer may be the head, whose rows are read too.
-        results = [output, *(layer.output for layer in recording.layers[-1:])]
+        results = [output, *(x.output for x in [x for x in recording.layers if x.output is not x.passed_on][-1:])]
         return tensors(results) if is_rows(results, len(tensors(results)[0])) else []
 
     with passes.isolated(), torch.no_grad(), warnings.catch_warnings():

@@ -31,6 +31,14 @@ class Position(NamedTuple):
         return self.layers <= other.layers and self.losses <= other.losses
 
 
+class Share(NamedTuple):
+    """What a joined call gave the source's step, and its output and layer calls for the target's."""
+
+    own: Any
+    other: Any
+    layers: list[LayerCall]
+
+
 class Joiner:
     """The first step tries each outermost module, and the modules inside one that fails; later steps repeat that.
 
@@ -46,16 +54,16 @@ class Joiner:
         self._norms = norms
         self.end_step()
 
-    def begin_step(self, reach: Callable[[CallKey], Any], *, exploring: bool) -> None:
-        """``reach(key)`` runs the target as far as that call, and returns its arguments."""
+    def begin_step(self, reach: Callable[[CallKey, Any], Any], *, exploring: bool) -> None:
+        """``reach(key, own)`` gives the target's arguments for the call that the source makes with ``own``."""
         self._reach, self._exploring, self.failure = reach, exploring, None
         self._pending = set(self._norms)
         if exploring:
             self.planned = {}
 
     def end_step(self) -> None:
-        self._shares: dict[CallKey, tuple[Any, list[LayerCall]]] = {}
-        self._reach, self._is_inside = lambda _: None, False
+        self.shares: dict[CallKey, Share] = {}
+        self._reach, self._is_inside = lambda *_: None, False
 
     def keep_until(self, end: Position) -> str | None:
         """Forget the calls after ``end``, which the target never makes. Returns why an earlier one was not joined."""
@@ -81,9 +89,9 @@ class Joiner:
         return unchanged(key, forward, arguments)
 
     def target_gate(self, key: CallKey, forward: Callable[..., Any], arguments: Any) -> Entered:
-        if key not in self._shares:
+        if key not in self.shares:
             return unchanged(key, forward, arguments)
-        output, layers = self._shares[key]
+        _, output, layers = self.shares[key]
         self._hooks.recording.layers += layers
         return Entered(None, lambda _: cloned(output))
 
@@ -95,13 +103,15 @@ class Joiner:
         """The arguments with each domain's number of rows, or the reason why there are none."""
         if self._exploring and (reason := self._obstacle()):
             return reason
-        other = self._reach(key)
-        if other is None:
+        other = self._reach(key, own)
+        agreed = self._passes.shards.on_every_rank
+        if not agreed(other is not None):
             return "the target's pass does not make the same calls as the source's"
         joint = concatenate(own, other)
-        if joint is None:
+        if not agreed(joint is not None) or joint is None:
             return "their shapes differ"
-        if self._exploring and not is_norm(key[0]) and not keeps_rows_apart(self._passes, key[0], forward, own, other):
+        is_tried = self._exploring and not is_norm(key[0])
+        if is_tried and not agreed(keeps_rows_apart(self._passes, key[0], forward, own, other)):
             return "a module treats its rows together"
         return joint
 
@@ -125,8 +135,9 @@ class Joiner:
         own, other, layers = slice(rows), slice(rows, total), self._hooks.recording.layers
         inner = layers[first_layer:]
         layers[first_layer:] = [call._replace(rows=(own, total)) for call in inner]
-        self._shares[key] = take_rows(output, other), [call._replace(rows=(other, total)) for call in inner]
-        return cloned(take_rows(output, own))
+        theirs = [call._replace(rows=(other, total)) for call in inner]
+        self.shares[key] = Share(cloned(take_rows(output, own)), take_rows(output, other), theirs)
+        return self.shares[key].own
 
 
 def _is_checkpointed() -> bool:

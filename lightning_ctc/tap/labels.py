@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from lightning_ctc.functional._labels import IGNORED, as_class_logits, check_label_shape, memberships
 from lightning_ctc.functional._tensors import full_precision, normalize
-from lightning_ctc.tap.graph import Upstream, own_rows
+from lightning_ctc.tap.graph import Upstream, own_rows, plain
 from lightning_ctc.tap.plan import Plan, Site
-from lightning_ctc.tap.reading import as_logit_rows, plain
+from lightning_ctc.tap.reading import as_logit_rows
 from lightning_ctc.tap.recording import LayerCall, LossCall, Recording
 
 PASS_LABELS = "Pass `labels=lambda batch: ...`, returning one label a row as a tensor."
@@ -30,8 +30,8 @@ def read_labels(plan: Plan, site: Site, recording: Recording, batch: Any, loss: 
 def one_a_row(labels: Tensor, rows: int) -> Tensor:
     if labels.shape[:1] != (rows,):
         raise ValueError(
-            f"The head got {rows} rows, but the labels have shape {tuple(labels.shape)}. Per-token outputs are not"
-            " supported; if the step stacks several views, pass `labels=` a callable that stacks theirs."
+            f"The head got {rows} rows, but the labels have shape {tuple(labels.shape)}."
+            " If the step stacks several views, pass `labels=` a callable that stacks theirs."
         )
     return plain(labels)
 

@@ -1,6 +1,6 @@
 """Where a step's features, logits and labels are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,11 +19,30 @@ class Overrides:
     features: str | Callable[[Any], Tensor] | None = None
     forward: Callable[[Any, Any], Any] | None = None
     labels: Callable[[Any], Tensor] | None = None
+    mask: Callable[[Any], Tensor] | None = None
 
-    def layers(self, heads: list[str]) -> list[str]:
+    def layers(self, heads: Sequence[str | None]) -> list[str]:
         """The names of the modules to record."""
         names = (*heads, self.features)
         return list(dict.fromkeys(name for name in names if isinstance(name, str) and name != FUNCTION))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How to read a head that gives logits at every pixel or token.
+
+    Attributes:
+        axis: Where its outputs have their classes: 1 or -1.
+        layer: The module around the head whose output is the logits; ``None`` for the head itself.
+        labels: The loss function's lie ``"in order"`` beside the logits; or on a ``"resampled"`` grid; or the step
+            picks and reorders positions, which are ``"traced"`` by their gradients. With ``"entry"``, the batch's.
+        ignored: The loss function's ``ignore_index``.
+    """
+
+    axis: int
+    layer: str | None
+    labels: str
+    ignored: int
 
 
 @dataclass
@@ -42,6 +61,11 @@ class Plan:
         head_calls: Which of the head's calls were the task's.
         inputs: The loader's entries that reach the logits.
         withheld: The loader's entries that hold labels, which the target's step never gets.
+        grid: ``None`` for one row of logits a sample.
+        has_sigmoid: Whether the loss function treats each logit by itself.
+        is_unbranched: Whether the step reads no input's values in Python, and so cannot branch on them.
+        moves_inputs: Whether it reorders an input's rows or positions.
+        is_masked: Whether only some rows or positions count.
     """
 
     head: str
@@ -55,6 +79,15 @@ class Plan:
     head_calls: tuple[int, ...] = ()
     inputs: frozenset[Path] = frozenset()
     withheld: frozenset[Path] = frozenset()
+    grid: Grid | None = None
+    has_sigmoid: bool = False
+    is_unbranched: bool = False
+    moves_inputs: bool = False
+    is_masked: bool = False
+
+    @property
+    def layers(self) -> list[str | None]:
+        return [self.head, None if self.grid is None else self.grid.layer]
 
     def labels_in(self, batch: Any) -> Tensor | None:
         return None if self.label_entry is None else dict(entries(batch)).get(self.label_entry)
@@ -67,27 +100,46 @@ class Site(NamedTuple):
         head_calls: Among the head's calls.
         loss: Among the loss calls, the one that gives the logits; ``None`` for the head's output.
         losses: Every loss call that is the task's, earliest first. Only the source's pass has them all.
+        around: The name and number of the call that gives a grid's logits, if that is not the head's.
     """
 
     head: str
     head_calls: tuple[int, ...]
     loss: int | None
     losses: tuple[LossCall, ...]
+    around: tuple[str, int] | None = None
 
     def layers(self, recording: Recording) -> list[LayerCall]:
         calls = recording.of_layer(self.head)
         return [calls[index] for index in self.head_calls]
 
+    def logits(self, recording: Recording) -> LayerCall:
+        name, index = self._last
+        return recording.of_layer(name)[index]
+
     def until(self) -> Until:
-        return Until(layer=(self.head, self.head_calls[-1] + 1)) if self.loss is None else Until(losses=self.loss + 1)
+        return Until(layer=(self._last[0], self._last[1] + 1)) if self.loss is None else Until(losses=self.loss + 1)
 
     def is_reached_by(self, recording: Recording) -> bool:
         has_loss = self.loss is None or len(recording.losses) > self.loss
-        return has_loss and len(recording.of_layer(self.head)) > self.head_calls[-1]
+        return has_loss and len(recording.of_layer(self._last[0])) > self._last[1]
+
+    @property
+    def _last(self) -> tuple[str, int]:
+        return self.around or (self.head, self.head_calls[-1])
 
 
 def locate(plan: Plan, recording: Recording, loss: Tensor) -> Site | None:
     """This step's calls, which may be others than the first step's. ``None`` if the head has no part in ``loss``."""
+    site = _locate(plan, recording, loss)
+    if site is None or plan.grid is None or plan.grid.layer is None:
+        return site
+    name = plan.grid.layer
+    later = sum(call.name == name for call in recording.after(site.layers(recording)[0]))
+    return site._replace(around=(name, len(recording.of_layer(name)) - later)) if later else None
+
+
+def _locate(plan: Plan, recording: Recording, loss: Tensor) -> Site | None:
     heads, upstream = recording.of_layer(plan.head), Upstream(loss)
     count, others = plan.other_losses
     found = [

@@ -7,32 +7,27 @@ import torch
 from torch import Tensor
 
 from lightning_ctc._batches import tensors
-from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import full_precision, no_autocast, normalize
-from lightning_ctc.tap.graph import own_rows, rows_fed
+from lightning_ctc.tap.graph import own_rows, plain, rows_fed
 from lightning_ctc.tap.plan import Site
 from lightning_ctc.tap.recording import LayerCall, Recording
+from lightning_ctc.tasks.base import Seen
 
 Features = str | Callable[[Any], Tensor] | None
 
 
-def read_domain(recording: Recording, site: Site, features: Features, *, is_aligned: bool) -> Domain:
+def read_rows(recording: Recording, site: Site, features: Features, *, is_aligned: bool) -> Seen:
     """One row of features for each row of logits."""
     heads = site.layers(recording)
     parts = [_features_of(head, recording, features) for head in heads]
     if site.loss is None:
-        return Domain(plain(parts[0]), plain(as_logit_rows(own_rows(heads[0], heads[0].output), site.head)))
+        return Seen(plain(parts[0]), plain(as_logit_rows(own_rows(heads[0], heads[0].output), site.head)))
     call = recording.losses[site.loss]
     logits = as_logit_rows((call.criterion.as_logits or plain)(call.prediction), site.head)
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
     if not is_aligned or len(rows) != len(logits):
         rows = _in_order_of(call.prediction, heads, rows)
-    return Domain(plain(rows), plain(logits))
-
-
-def plain(values: Tensor) -> Tensor:
-    """A subclass, such as MONAI's, would follow into our state and the checkpoint."""
-    return values if type(values) is Tensor else values.as_subclass(Tensor)
+    return Seen(plain(rows), plain(logits))
 
 
 def as_logit_rows(logits: Any, head: str) -> Tensor:
@@ -46,13 +41,16 @@ def is_flat(output: Any) -> bool:
     return isinstance(output, Tensor) and output.ndim > 0 and all(size == 1 for size in output.shape[2:])
 
 
+def feature_layer(head: LayerCall, recording: Recording, name: str) -> LayerCall:
+    calls, later = recording.of_layer(name), sum(call.name == name for call in recording.after(head))
+    if not calls:
+        raise RuntimeError(f"The layer `features={name!r}` did not run before the head. Name one that does.")
+    return calls[max(0, len(calls) - later - 1)]
+
+
 def _features_of(head: LayerCall, recording: Recording, features: Features) -> Tensor:
     if isinstance(features, str):
-        place = next(index for index, call in enumerate(recording.layers) if call is head)
-        earlier = [call for call in recording.layers[: place + 1] if call.name == features]
-        call = next(iter(earlier[::-1] or recording.of_layer(features)), None)
-        if call is None:
-            raise RuntimeError(f"The layer `features={features!r}` did not run before the head. Name one that does.")
+        call = feature_layer(head, recording, features)
         rows = own_rows(call, _as_rows(call.output, None))
     else:
         rows = own_rows(head, _as_rows(head.input, features))
@@ -95,6 +93,6 @@ def _in_order_of(prediction: Tensor, heads: list[LayerCall], features: Tensor) -
 def _not_flat_error(head: str, output: Any) -> ValueError:
     got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     return ValueError(
-        f"The head {head!r} leads to {got}, not to one row of logits a sample. Per-token, per-pixel and multi-label"
-        " outputs are not supported. If a later module pools them, name that module in `head=`."
+        f"The head {head!r} leads to {got}, not to logits for each sample, pixel or token."
+        " If a later module pools them, name that module in `head=`."
     )

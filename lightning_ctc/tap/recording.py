@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_ctc.functional._labels import IGNORED
 from lightning_ctc.tap.criteria import CRITERIA, Criterion, check_indices, labels_of
 from lightning_ctc.tap.mode import PausableMode
 
@@ -52,16 +53,19 @@ class LossCall:
     labels: Tensor
     layers_before: int
     inside: tuple[nn.Module, ...]
+    ignored: int
     output: Any = None
 
 
 @dataclass
 class Until:
-    """Where a pass stops: at that many loss calls, at that many calls of a layer, or on entering a module."""
+    """Where a pass stops: at that many loss calls, at that many calls of a layer, on entering a module, or at
+    the backward pass of a loss that some layer leads to."""
 
     losses: int | None = None
     layer: tuple[str, int] | None = None
     module: CallKey | None = None
+    backward: str | None = None
     #: What that module was about to be given.
     arguments: Any = field(default=None, init=False)
 
@@ -82,13 +86,23 @@ class Recording(PausableMode):
         self.until, self.products = until or Until(), products
         self.layers: list[LayerCall] = []
         self.losses: list[LossCall] = []
+        #: What the step returned, or the loss at whose backward pass it was stopped.
+        self.result: Any = None
         self.calls = Counter[nn.Module]()
         #: The hooked modules that are running, outermost first.
         self.inside: tuple[nn.Module, ...] = ()
-        self._exploring, self.weighs_rows = exploring, weighs_rows
+        self.exploring, self.weighs_rows = exploring, weighs_rows
 
     def of_layer(self, name: str) -> list[LayerCall]:
         return [call for call in self.layers if call.name == name]
+
+    def after(self, call: LayerCall) -> list[LayerCall]:
+        """The calls that ended later, such as those of the modules around it."""
+        return self.layers[next(index for index, other in enumerate(self.layers) if other is call) + 1 :]
+
+    def tensors(self) -> list[Any]:
+        """Whatever a domain may be read from."""
+        return [x for call in self.layers for x in (call.input, call.output)] + [x.prediction for x in self.losses]
 
     def stop_if_done(self) -> None:
         if self.until.layer is not None and len(self.of_layer(self.until.layer[0])) >= self.until.layer[1]:
@@ -105,6 +119,7 @@ class Recording(PausableMode):
     # Outside any compiled graph, so that the logits and the loss are tensors that can be told apart and hooked.
     @torch.compiler.disable
     def _record_loss(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.stop_if_done()
         criterion, (prediction, given, *others) = CRITERIA[func], args
         if not isinstance(prediction, Tensor) or not isinstance(given, Tensor):
             return func(*args, **kwargs)
@@ -112,11 +127,20 @@ class Recording(PausableMode):
         prediction, given = (given, prediction) if is_swapped else (prediction, given)
         passed_on = prediction.view_as(prediction) if self.weighs_rows else prediction
         labels = labels_of(given, kwargs)
-        call = LossCall(criterion, prediction, passed_on, given, labels, len(self.layers), self.inside)
+        call = LossCall(
+            criterion,
+            prediction,
+            passed_on,
+            given,
+            labels,
+            len(self.layers),
+            self.inside,
+            kwargs.get("ignore_index", IGNORED),
+        )
         self.losses.append(call)
         if len(self.losses) == self.until.losses:
             raise Stop
-        if self._exploring and criterion.takes_indices and not labels.is_cpu:
+        if self.exploring and criterion.takes_indices and not labels.is_cpu:
             check_indices(prediction, labels.cpu())
         try:
             call.output = func(*((given, passed_on) if is_swapped else (passed_on, given)), *others, **kwargs)

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_ctc._sharding import is_managed
+
 #: Larger tensors, and parameters, are copied only when the step is seen to write to them.
 MOST_COPIED = 65_536
 #: Longer lists and dicts are saved, but their items are not searched.
@@ -100,7 +102,7 @@ class Snapshot:
             return
         attributes = vars(module)
         self._save(attributes, attributes.keys() - _PLUMBING)
-        for name in ("_parameters", "_buffers"):
+        for name in ("_buffers",) if is_managed(module) else ("_parameters", "_buffers"):
             # A scripted module keeps these in C++.
             if isinstance(attributes[name], dict) and attributes[name]:
                 self._save(attributes[name], list(attributes[name]))

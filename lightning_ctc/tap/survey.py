@@ -1,91 +1,102 @@
 """Looks at batches through the user's step in eval mode, outside training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned
-from lightning_ctc._domains import detached
 from lightning_ctc._isolation import seeded
-from lightning_ctc.domain import Domain
 from lightning_ctc.tap.hooks import Hooks
 from lightning_ctc.tap.normalization import noisy_layers
-from lightning_ctc.tap.plan import Overrides, Plan, Site
-from lightning_ctc.tap.reading import plain, read_domain
+from lightning_ctc.tap.plan import Site
+from lightning_ctc.tap.reader import Reader
 from lightning_ctc.tap.recording import FUNCTION, Recording, Until
 from lightning_ctc.tap.target_batches import TargetBatches
 from lightning_ctc.tap.target_pass import RefusedError, TargetPasses
+from lightning_ctc.tasks.base import Seen
 
 
 @dataclass
 class Surveyor:
-    """Repeats the first step's calls. A method gives ``None`` for a batch on which the step does something else.
+    """Repeats the calls of the latest exploring step. It gives ``None`` for a batch on which the step does others.
 
     Attributes:
         label_call: The number of the loss call that has the labels, if one does.
-        example: The first source batch, as its loader gave it.
+        batches: That step's, as their loaders gave them.
         precision: Makes the context that the step runs in.
     """
 
-    model: nn.Module
-    overrides: Overrides
-    plan: Plan
+    reader: Reader
     site: Site
     label_call: int | None
     step: Callable[[Any], Any]
-    example: Any
     hooks: Hooks
     passes: TargetPasses
     batches: TargetBatches
     device: torch.device
     precision: Callable[[], AbstractContextManager[Any]]
 
-    def source(self, batch: Any, seed: int = 0) -> Domain | None:
-        labels: list[Tensor | None] = []
+    @property
+    def example(self) -> Any:
+        return self.batches.source
+
+    def source(self, batch: Any, seed: int = 0) -> Seen | None:
+        plan, overrides, found = self.reader.plan, self.reader.overrides, list[Tensor | None]()
 
         def transferred() -> Any:
             inputs = self.passes.transfer(cloned(batch))
-            labels.append((self.overrides.labels or self.plan.labels_in)(inputs))
+            found.append((overrides.labels or plan.labels_in)(inputs))
             return inputs
 
         until = self.site.until() if self.label_call is None else Until(losses=self.label_call + 1)
         recording = self._run(self.step, transferred, self.site, until, seed)
         if recording is None:
             return None
-        if self.label_call is not None and self.overrides.labels is None:
-            labels.append(recording.losses[self.label_call].labels)
-        domain = self._read(recording, self.site)
-        return None if labels[-1] is None else domain._replace(labels=plain(labels[-1].detach()))
+        call = None if self.label_call is None or overrides.labels is not None else recording.losses[self.label_call]
+        labels = found[-1] if call is None else call.labels
+        if labels is None:
+            return None
+        with torch.enable_grad():
+            seen = self.reader.labelled(recording, self.site, call, labels.detach()).detached()
+        return self.reader.masked(seen, self.batches.of(source=batch).source_mask(overrides.mask, plan))
 
-    def target(self, batch: Any, seed: int = 0) -> Domain | None:
-        batches, forward = self.batches.of(self.example, batch), self.overrides.forward
-        site = self.site if forward is None else self.site._replace(head_calls=(0,))
-        step = self.step if forward is None else partial(forward, self.model)
-        maker = batches.for_step(self.plan) if forward is None else batches.as_it_came
-        recording = self._run(step, maker, site, site.until(), seed)
-        return None if recording is None else self._read(recording, site)
+    def target(self, batch: Any, seed: int = 0, training: Collection[nn.Module] = ()) -> Seen | None:
+        """The modules in ``training`` stay as they are."""
+        batches = self.batches.of(target=batch)
+        step, site, maker = self.reader.for_target(self.step, self.site, batches)
+        recording = self._run(step, maker, site, site.until(), seed, training)
+        if recording is None:
+            return None
+        mask = batches.target_mask(self.reader.overrides.mask, self.reader.plan)
+        return self.reader.masked(self.reader.read(recording, site).detached(), mask)
 
-    def _read(self, recording: Recording, site: Site) -> Domain:
-        return detached(read_domain(recording, site, self.overrides.features, is_aligned=self.plan.is_aligned))
+    def main_input(self, batch: Any, *, of_source: bool) -> Tensor | None:
+        batches = self.batches.of(source=batch) if of_source else self.batches.of(target=batch)
+        return batches.main_input(self.reader.plan, of_source=of_source)
 
     def _run(
-        self, step: Callable[[Any], Any], batch: Callable[[], Any], site: Site, until: Until, seed: int
+        self,
+        step: Callable[[Any], Any],
+        batch: Callable[[], Any],
+        site: Site,
+        until: Until,
+        seed: int,
+        training: Collection[nn.Module] = (),
     ) -> Recording | None:
-        hooks = self.hooks
+        hooks, model, plan = self.hooks, self.reader.model, self.reader.plan
         # A step may need training mode, as one that unpacks an auxiliary head's output does.
-        for modules in (self.model.modules(), noisy_layers(self.model)):
+        for modules in (model.modules(), noisy_layers(model)):
             try:
-                hooks.record_layers(self.model, self.overrides.layers([self.plan.head]))
+                hooks.record_layers(model, self.reader.overrides.layers(plan.layers))
                 hooks.surround(hooks.quiet)
-                hooks.recording = Recording(products=self.plan.head == FUNCTION)
+                hooks.recording = Recording(products=plan.head == FUNCTION)
                 with seeded(seed), torch.enable_grad(), self.precision(), torch.compiler.set_stance("force_eager"):
                     self.passes.begin_step(self.device)
-                    recording = self.passes.run(step, batch, until, in_eval=modules)
+                    recording = self.passes.run(step, batch, until, in_eval=[x for x in modules if x not in training])
             except RefusedError:
                 continue
             finally:

@@ -1,7 +1,7 @@
 """Follows the user's training step on the source, and then runs the same step on the target."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,21 +11,22 @@ from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_ctc._batches import entries, map_entries
-from lightning_ctc._domains import detached
-from lightning_ctc.domain import Domain
 from lightning_ctc.tap.census import Census
 from lightning_ctc.tap.explore import FirstStep, no_labels_error
-from lightning_ctc.tap.head import candidates
+from lightning_ctc.tap.head import around_convolutions, candidates
 from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
 from lightning_ctc.tap.joining import Joiner, Position
-from lightning_ctc.tap.labels import PASS_LABELS, one_a_row, read_labels, weigh_rows
+from lightning_ctc.tap.labels import PASS_LABELS, read_labels, weigh_rows
+from lightning_ctc.tap.masks import PASS_MASK, attention_mask
 from lightning_ctc.tap.normalization import POLICIES, RunningStatistics, Saved, noisy_layers
 from lightning_ctc.tap.plan import Overrides, Plan, Site, locate
-from lightning_ctc.tap.reading import read_domain
+from lightning_ctc.tap.reader import Reader
 from lightning_ctc.tap.recording import FUNCTION, CallKey, Recording, Until
+from lightning_ctc.tap.shortcut import Shortcut
 from lightning_ctc.tap.survey import Surveyor
 from lightning_ctc.tap.target_batches import Maker, TargetBatches
 from lightning_ctc.tap.target_pass import PASS_FORWARD, Host, RefusedError, TargetPasses
+from lightning_ctc.tasks.base import Seen
 
 #: The step is explored again after this many batches, and at every doubling: a warm-up may end, and a margin begin.
 FIRST_RECHECK = 16
@@ -40,6 +41,7 @@ class _SourcePass:
     given_labels: Tensor | None
     device: torch.device
     recording: Recording
+    shortcut: Shortcut | None
     found: tuple[Site, Tensor, Tensor] | None = None
 
 
@@ -67,6 +69,7 @@ class Tap:
         self._explores_again = False
         self._normalizes_vectors, self._description = False, ""
         self._passes = TargetPasses(model, host, self._hooks, self.statistics)
+        self.shards = self._passes.shards
         self._joiner = Joiner(self._hooks, self._passes, self.statistics.layers)
         self._batches = TargetBatches(self._passes)
         self._census: Census | None = None
@@ -84,11 +87,11 @@ class Tap:
         assert self._surveyor is not None
         return self._surveyor
 
-    def start_training_on_target(self, *, chooses_policy: bool) -> None:
+    def start_training_on_target(self, *, chooses_policy: bool, joins: bool) -> None:
         """From the next step on. A layer that pools over positions has enough values in each domain's own batch."""
         self._trains_on_target = True
         if chooses_policy and self.statistics.layers:
-            self.policy = "joint" if self._normalizes_vectors else "target"
+            self.policy = "joint" if self._normalizes_vectors or joins else "target"
             self._explores_again = self.policy == "joint"
 
     def receive(self, source_batch: Any, target_batch: Any, batches_done: int) -> None:
@@ -104,6 +107,13 @@ class Tap:
         self._passes.provenance = None if self._census is None else self._census.provenance
         self._watch_provenance()
 
+    def target_input(self) -> Tensor | None:
+        """After :meth:`receive`: the target's largest input, once the step has shown which are inputs."""
+        return None if self.plan is None else self._batches.main_input(self.plan)
+
+    def stop_training_on_target(self, *, chooses_policy: bool) -> None:
+        self._trains_on_target, self.policy = False, "source" if chooses_policy else self.policy
+
     def stop_watching(self) -> None:
         self._watching.close()
 
@@ -117,7 +127,9 @@ class Tap:
         products = self.overrides.head is None if self.plan is None else self.plan.head == FUNCTION
         recording = Recording(products=products, exploring=is_exploring, weighs_rows=weighs_rows)
         own_batch = map_entries(batch, lambda _, entry: entry)
-        self._pass = _SourcePass(step, own_batch, self._given_labels(batch), device, recording)
+        is_plain = self._is_joint and self.plan is not None and self.plan.is_unbranched and not self._host.has_hooks
+        shortcut = Shortcut(self.plan, batch) if is_plain and self.plan is not None and not self.shards else None
+        self._pass = _SourcePass(step, own_batch, self._given_labels(batch), device, recording, shortcut)
         self._before = self.statistics.save()
         try:
             self._hook_modules(recording)
@@ -138,7 +150,7 @@ class Tap:
                 part.end_step()
             self._pass = self._census = None
 
-    def domains(self, loss: Tensor) -> tuple[Domain, Domain] | None:
+    def domains(self, loss: Tensor) -> tuple[Seen, Seen] | None:
         """Both domains, with the source's labels as the step has them; ``None`` if ``loss`` is not the head's."""
         own, census = self._source_pass, self._census
         was_on = [mode for mode in (own.recording, self._passes.provenance) if mode is not None and mode.pause()]
@@ -149,31 +161,47 @@ class Tap:
                 mode.resume()
             return None
 
-        source = read_domain(own.recording, site, self.overrides.features, is_aligned=plan.is_aligned)
-        labels = (
-            read_labels(plan, site, own.recording, own.batch, loss) if own.given_labels is None else own.given_labels
-        )
-        labels = one_a_row(labels, len(source.features))
-        own.found = site, loss, labels
-
+        reader = Reader(self.model, self.overrides, plan)
+        source = self._source(reader, site, loss)
         obstacle = self._obstacle_to_joining(site)
         self.policy = self.policy if obstacle is None else "target"
         if census is not None:
             self._batches.learn(plan, census.provenance, site)
-        target = self._target(plan, site)
+            # Every other layer's output would stay in memory beside the target's pass.
+            self._hooks.wanted = self.overrides.layers(plan.layers)
+            own.recording.layers = [x for x in own.recording.layers if x.name in (*self._hooks.wanted, FUNCTION)]
+        target = reader.masked(self._target(reader, site), self._batches.target_mask(self.overrides.mask, plan))
         if obstacle is not None:
             rank_zero_warn(
                 f"The two domains cannot share one batch, because {obstacle}. DomainAdaptation fell back to"
                 f" batch_norm='target': {POLICIES['target']}."
             )
         if census is not None:
-            self._adopt(plan, site, census, source.features.shape[1])
+            self._adopt(reader, site, census, source, target)
         self._hooks.remove()
-        return source._replace(labels=labels), target
+        return source, target
 
-    def mixes_rows(self, source: Domain) -> bool:
+    def loss_on(self, batch: Any) -> Tensor | None:
+        """After :meth:`domains`: the step's own loss on another labelled batch, which leaves no other trace."""
+        assert self.plan is not None
+        hooks, before = self._hooks, self.statistics.save()
+        try:
+            hooks.record_layers(self.model, self.overrides.layers(self.plan.layers))
+            hooks.surround(hooks.quiet)
+            hooks.recording = Recording(products=self.plan.head == FUNCTION, exploring=self._census is not None)
+            until, maker = Until(backward=self.plan.head), partial(self._passes.transfer, batch)
+            result = self._passes.run(self._source_pass.step, maker, until).result
+        finally:
+            hooks.remove()
+            self.statistics.restore(before)
+        # Activation checkpointing will run it again.
+        self._after = before
+        loss = result.get("loss") if isinstance(result, Mapping) else result
+        return loss if isinstance(loss, Tensor) else None
+
+    def mixes_rows(self, labels: Tensor | None) -> bool:
         """Whether the step made these soft labels out of the loader's classes, as mixup does."""
-        return self.plan is not None and self.plan.hard_labels and source.labels is not None and source.labels.ndim == 2
+        return self.plan is not None and self.plan.hard_labels and labels is not None and labels.ndim == 2
 
     def weigh_rows(self, weights_of: Callable[[Tensor], Tensor]) -> None:
         """After :meth:`domains`: weight each row of the user's own loss by ``weights_of(labels)``."""
@@ -212,8 +240,14 @@ class Tap:
         return labels
 
     def _hook_modules(self, recording: Recording) -> None:
-        hooks, head = self._hooks, self.overrides.head if self.plan is None else self.plan.head
-        hooks.record_layers(self.model, self.overrides.layers(candidates(self.model) if head is None else [head]))
+        hooks, head = self._hooks, self.overrides.head
+        if self.plan is not None:
+            hooks.record_layers(self.model, self.overrides.layers(self.plan.layers))
+        else:
+            names = self.overrides.layers(candidates(self.model) if head is None else [head])
+            hooks.record_layers(self.model, names)
+            around = [x for x in around_convolutions(self.model) if head is None or f".{head}".startswith(f".{x}")]
+            hooks.record_layers(self.model, [name for name in around if name not in names], copies=False)
         hooks.recording, hooks.gate = recording, unchanged
         joins = self._is_joint and self.overrides.forward is None
         if joins:
@@ -247,67 +281,97 @@ class Tap:
         layers = next(index for index, call in enumerate(recording.layers) if call is head)
         return self._joiner.keep_until(Position(layers, len(recording.losses)))
 
-    def _reach(self, key: CallKey) -> Any:
+    def _reach(self, key: CallKey, own: Any) -> Any:
+        shortcut = self._source_pass.shortcut
         if self._census is not None:
             batch = self._batches.with_only(self._census.used | self._census.provenance.escaped)
         else:
             assert self.plan is not None
             batch = self._batches.for_step(self.plan)
+            if shortcut is not None and (arguments := shortcut.arguments(own, batch)) is not None:
+                return arguments
         until = Until(module=key)
         with suppress(RefusedError):
             self._passes.run(self._source_pass.step, batch, until, self._joiner.target_gate)
         return until.arguments
 
-    def _target(self, plan: Plan, site: Site) -> Domain:
+    def _source(self, reader: Reader, site: Site, loss: Tensor) -> Seen:
+        own, plan = self._source_pass, reader.plan
+        labels, call = own.given_labels, site.losses[0] if site.losses and own.given_labels is None else None
+        if labels is None:
+            labels = plan.labels_in(own.batch) if plan.grid else read_labels(plan, site, own.recording, own.batch, loss)
+        source = reader.labelled(own.recording, site, call, labels)
+        assert source.labels is not None
+        own.found = site, loss, source.labels
+        if self._census is not None:
+            # A step may flatten its tokens into rows before the head.
+            padding = attention_mask(self._batches.source)
+            has_tokens = padding is not None and len(padding) < padding.numel() == len(source.features)
+            plan.is_masked = has_tokens or plan.grid is not None or self.overrides.mask is not None
+        return reader.masked(source, self._batches.source_mask(self.overrides.mask, plan))
+
+    def _target(self, reader: Reader, site: Site) -> Seen:
+        own = self._source_pass
+        if self._is_joint and own.shortcut is not None and self._trains_on_target:
+            known = own.shortcut.recording(own.recording, site, list(self._joiner.shares.values()))
+            if known is not None:
+                return reader.read(known, site)
         after_source = self.statistics.save() if self.policy == "source" else []
         if self.policy == "target":
             self.statistics.restore(self._before)
         is_watching = not self._trains_on_target and self.policy == "source"
         gate = self._joiner.target_gate if self._is_joint else unchanged
         in_eval = noisy_layers(self.model) if is_watching else []
-        target = self._run_target(plan, site, self._batches.for_step(plan), gate, in_eval)
+        target = self._run_target(reader, site, None, gate, in_eval)
         self.statistics.restore(after_source)
         if not is_watching and not self._is_joint:
             self._after = after_source or self.statistics.save()
-        return target if self._trains_on_target else detached(target)
+        return target if self._trains_on_target else target.detached()
 
-    def _run_target(self, plan: Plan, site: Site, batch: Maker, gate: Gate, in_eval: list[nn.Module]) -> Domain:
-        step, forward = self._source_pass.step, self.overrides.forward
-        if forward is not None:
-            step, batch, site = partial(forward, self.model), self._batches.as_it_came, site._replace(head_calls=(0,))
+    def _run_target(
+        self, reader: Reader, site: Site, batch: Maker | None, gate: Gate, in_eval: list[nn.Module]
+    ) -> Seen:
+        plan, forward = reader.plan, self.overrides.forward
+        step, site, usual = reader.for_target(self._source_pass.step, site, self._batches)
         try:
-            recording = self._passes.run(step, batch, site.until(), gate, in_eval)
+            recording = self._passes.run(step, batch or usual, site.until(), gate, in_eval)
         except RefusedError as refused:
             raise self._batches.refusal(refused.__cause__, plan) from refused.__cause__
         if not site.is_reached_by(recording):
             mend = "Make `forward=` call it." if forward else f"Make the step treat both alike, or pass {PASS_FORWARD}."
             raise RuntimeError(f"The target's pass did not reach the head {plan.head!r} as the source's did. {mend}")
-        return read_domain(recording, site, self.overrides.features, is_aligned=plan.is_aligned)
+        return reader.read(recording, site)
 
-    def _adopt(self, plan: Plan, site: Site, census: Census, width: int) -> None:
-        own = self._source_pass
+    def _adopt(self, reader: Reader, site: Site, census: Census, source: Seen, target: Seen) -> None:
+        own, plan, width = self._source_pass, reader.plan, source.features.shape[1]
         if self.overrides.forward is None:
-            run = partial(self._run_target, plan, site, gate=unchanged, in_eval=self.statistics.layers)
+            run = partial(self._run_target, reader, site, gate=unchanged, in_eval=self.statistics.layers)
             self._batches.check_unfollowed(plan, census.provenance, run)
         self._hooks.quiet = census.quiet_modules(plan, site, own.recording)
         self.plan, self._normalizes_vectors = plan, census.normalizes_vectors
         self._surveyor = Surveyor(
-            self.model,
-            self.overrides,
-            plan,
+            reader,
             site._replace(losses=()),
             label_call=own.recording.losses.index(site.losses[0]) if site.losses else None,
             step=own.step,
-            example=self._batches.source,
             hooks=self._hooks,
             passes=self._passes,
-            batches=self._batches,
+            batches=self._batches.of(),
             device=own.device,
             precision=self._host.precision,
         )
+        assert source.labels is not None
         norm = f"batch_norm={self.policy!r}: {POLICIES[self.policy]}" if self.statistics.layers else "no BatchNorm"
         logits = "the logits that the loss gets" if plan.logits_from_loss else "its output as the logits"
+        if plan.grid is not None:
+            layer = "its output" if plan.grid.layer is None else f"the output of {plan.grid.layer or 'the model'!r}"
+            logits = f"{layer} as the logits at each position"
         description = f"DomainAdaptation: head {plan.head!r}, {width} features, {logits}; {norm}."
+        if not self._description and source.logits.ndim == 3 and target.mask is None and source.labels.lt(0).any():
+            rank_zero_warn(
+                "The source has tokens without a label, but the target has no `attention_mask`, so all of its"
+                f" positions count. If some are padding, pass {PASS_MASK}."
+            )
         if description != self._description:
             self._description = description
             rank_zero_info(description)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_ctc._batches import Path, cloned, describe, entries, map_entries, spelled
-from lightning_ctc.data.layout import lay_out, with_other_values
-from lightning_ctc.domain import Domain
+from lightning_ctc.data.layout import LaidOut, lay_out, with_other_values
 from lightning_ctc.tap.explore import labels_reach_head_error
+from lightning_ctc.tap.masks import Mask, source_mask, target_mask
 from lightning_ctc.tap.plan import Plan, Site
 from lightning_ctc.tap.provenance import Provenance
 from lightning_ctc.tap.target_pass import PASS_FORWARD, TargetPasses
+from lightning_ctc.tasks.base import Seen
 
 #: Makes a batch on the device. It is called inside a pass, so that the transfer hooks leave no trace either.
 Maker = Callable[[], Any]
@@ -27,25 +28,38 @@ class TargetBatches:
         self._kept_labels: Tensor | None = None
         self.source: Any = None
         self._target: Any = None
+        self._laid: dict[frozenset[Path], LaidOut] = {}
         self._made: dict[frozenset[Path], Any] = {}
 
     def begin_step(self, source: Any, target: Any, plan: Plan | None) -> None:
         # Placeholders are made from these later, when a hook or the step may have changed the originals in place.
         inputs = () if plan is None else plan.inputs
         self.source = map_entries(source, lambda path, entry: entry if path in inputs else cloned(entry))
-        self._target, self._is_first, self._made = target, plan is None, {}
+        self._target, self._is_first, self._made, self._laid = target, plan is None, {}, {}
 
     def end_step(self) -> None:
-        self.source, self._target, self._made = None, None, {}
+        self.source, self._target, self._made, self._laid = None, None, {}, {}
 
-    def of(self, source: Any, target: Any) -> "TargetBatches":
-        """For another pair of batches, outside a step."""
+    def of(self, *, source: Any = None, target: Any = None) -> "TargetBatches":
+        """A copy that outlasts the step, with either batch replaced."""
         other = copy.copy(self)
-        other.begin_step(source, target, None)
+        other.begin_step(self.source if source is None else source, self._target if target is None else target, None)
         return other
 
     def as_it_came(self) -> Any:
         return self._passes.transfer(cloned(self._target) if self._is_first else self._target)
+
+    def source_mask(self, given: Mask, plan: Plan) -> Tensor | None:
+        return source_mask(given, self.source, self._target, plan.withheld) if plan.is_masked else None
+
+    def target_mask(self, given: Mask, plan: Plan) -> Tensor | None:
+        return target_mask(given, self.source, self._target) if plan.is_masked else None
+
+    def main_input(self, plan: Plan, *, of_source: bool = False) -> Tensor | None:
+        """The largest, as its loader gave it."""
+        batch = self.source if of_source else self._laid_out(plan.withheld)[0]
+        inputs = [x for path, x in entries(batch) if path in plan.inputs and isinstance(x, Tensor)]
+        return max(inputs, key=Tensor.numel, default=None)
 
     def for_step(self, plan: Plan) -> Maker:
         return self._maker(plan.withheld, plan.inputs)
@@ -60,9 +74,9 @@ class TargetBatches:
             kept = site.losses[0].given.unique().cpu()
             given = [x.cpu() for path, x in entries(self.source) if path in plan.withheld and isinstance(x, Tensor)]
             is_as_loaded = len(given) == 1 and len(kept) and torch.isin(kept, given[0]).all()
-            self._kept_labels = kept if is_as_loaded else None
+            self._kept_labels, self._laid = kept if is_as_loaded else None, {}
 
-    def check_unfollowed(self, plan: Plan, provenance: Provenance, run: Callable[[Maker], Domain]) -> None:
+    def check_unfollowed(self, plan: Plan, provenance: Provenance, run: Callable[[Maker], Seen]) -> None:
         """Where a placeholder cannot be followed, as through ``tolist()``, change it and see if the logits change."""
         batch, placeholders = self._laid_out(plan.withheld)
         suspects = placeholders & (provenance.escaped | (provenance.selecting - plan.withheld))
@@ -95,7 +109,7 @@ class TargetBatches:
                 raise labels_reach_head_error(culprits, plan.head)
 
     def refusal(self, error: BaseException | None, plan: Plan) -> ValueError:
-        lacking = self._laid_out(())[1] - plan.withheld
+        lacking = self._laid_out(frozenset())[1] - plan.withheld
         return ValueError(
             f"The step refused the target batch, of shape {describe(self._target)}; the source's is"
             f" {describe(self.source)}.{f' The target lacks {spelled(lacking)}.' if lacking else ''} Give the target"
@@ -113,7 +127,12 @@ class TargetBatches:
 
         return make
 
-    def _laid_out(self, withheld: Collection[Path]) -> tuple[Any, set[Path]]:
+    def _laid_out(self, withheld: frozenset[Path]) -> LaidOut:
+        if withheld not in self._laid:
+            self._laid[withheld] = self._lay_out(withheld)
+        return self._laid[withheld]
+
+    def _lay_out(self, withheld: frozenset[Path]) -> LaidOut:
         source, kept = self.source, self._kept_labels
         if kept is not None:
 

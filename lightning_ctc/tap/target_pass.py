@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned
 from lightning_ctc._isolation import RandomState, in_eval_mode
+from lightning_ctc._sharding import Shards
 from lightning_ctc.functional._tensors import no_autocast
+from lightning_ctc.tap.graph import Upstream
 from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
 from lightning_ctc.tap.normalization import RunningStatistics
 from lightning_ctc.tap.patches import Patches
@@ -28,12 +30,15 @@ class Host:
     Attributes:
         transfer: Takes a loader's batch through the transfer hooks to the device.
         silence: Puts the given stand-in in place of whatever else would leave a mark: logging, optimizers' steps.
+            The second stand-in is for the call that takes a loss backward.
         precision: Makes the context that a step runs in, such as autocast.
+        has_hooks: Whether ``transfer`` runs any of the user's code.
     """
 
     transfer: Callable[[Any], Any]
-    silence: Callable[[Patches, Callable[..., Any]], None]
+    silence: Callable[[Patches, Callable[..., Any], Callable[..., Any]], None]
     precision: Callable[[], AbstractContextManager[Any]]
+    has_hooks: bool
 
 
 class TargetPasses:
@@ -41,6 +46,7 @@ class TargetPasses:
 
     def __init__(self, model: nn.Module, host: Host, hooks: Hooks, statistics: RunningStatistics) -> None:
         self._model, self._host, self._hooks, self._statistics = model, host, hooks, statistics
+        self.shards = Shards(model)
         self._start: Snapshot | None = None
         self._values: dict[int, Tensor] = {}
         self._weights: list[tuple[Tensor, int]] = []
@@ -55,7 +61,7 @@ class TargetPasses:
         self._autocast = _autocast_state(device)
         self._start = Snapshot(self._model)
         statistics = set(map(id, self._statistics.buffers()))
-        held = [x for x in self._start.tensors() if id(x) not in statistics]
+        held = [x for x in self._start.tensors() + self.shards.parameters() if id(x) not in statistics]
         self._values = {
             id(x): x.clone() for x in held if is_cheap_state(x) or (id(x) in self._written and not x.requires_grad)
         }
@@ -78,13 +84,15 @@ class TargetPasses:
         in_eval: Iterable[nn.Module] = (),
     ) -> Recording:
         """``step(batch())`` as far as ``until``."""
-        recording = Recording(until, products=self._hooks.recording.products)
-        with self.isolated(self._start), in_eval_mode(in_eval), self.recorded_by(recording, gate):
+        outer = self._hooks.recording
+        recording = Recording(until, products=outer.products, exploring=outer.exploring and until.backward is not None)
+        sharded = self.shards.extra_pass(recording.tensors, checks_writes=self.provenance is not None)
+        with self.isolated(self._start), sharded, in_eval_mode(in_eval), self.recorded_by(recording, gate):
             inputs = batch()
             self._random.restore()
             try:
                 with recording.running():
-                    step(cloned(inputs) if until.module is not None else inputs)
+                    recording.result = step(cloned(inputs) if until.module is not None else inputs)
             except Stop:
                 pass
             except torch.OutOfMemoryError:
@@ -125,12 +133,19 @@ class TargetPasses:
             if start is not None:
                 start.restore()
                 start.lend_copies(self._stand_in_values())
-            self._host.silence(patches, self._stand_in)
+            self._host.silence(patches, self._stand_in, self._stand_in_for_backward)
             stack.enter_context(self._weights_kept())
             yield
 
     def _stand_in(self, *args: Any, **kwargs: Any) -> Any:
         self.silenced_calls += 1
+
+    def _stand_in_for_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.silenced_calls += 1
+        recording = self._hooks.recording
+        if recording.until.backward is not None and Upstream(loss).layers(recording.of_layer(recording.until.backward)):
+            recording.result = loss
+            raise Stop
 
     def _stand_in_values(self) -> Callable[[Tensor], Tensor | None]:
         """What the source's pass wrote to, such as a teacher's averaged weights, the target's will write to as well."""

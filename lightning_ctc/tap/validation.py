@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_ctc.metrics.weighted_accuracy import ImportanceWeightedAccuracy
+from lightning_ctc.tap.graph import plain
 from lightning_ctc.tap.hooks import Hooks
-from lightning_ctc.tap.reading import plain
 
 
 class ValidationTap:

@@ -1,34 +1,90 @@
 """What every task provides."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import check_label_shape, check_label_values
 from lightning_ctc.functional._tensors import is_free_to_read
+from lightning_ctc.priors.correction import PriorCorrection
+
+
+class Seen(NamedTuple):
+    """One domain's batch as the step made it: rows, or grids with their channels second.
+
+    Attributes:
+        features: ``(rows, features)``, or ``(samples, features, *grid)``.
+        logits: ``(rows, classes)``, or ``(samples, classes, *grid)``. Each grid may have a resolution of its own.
+        labels: On a grid, ``(samples, 1 or classes, *grid)``.
+        mask: Booleans, from the loader: one a row, or ``(samples, *grid)``.
+    """
+
+    features: Tensor
+    logits: Tensor
+    labels: Tensor | None = None
+    mask: Tensor | None = None
+
+    def detached(self) -> "Seen":
+        return self._replace(features=self.features.detach(), logits=self.logits.detach())
+
+
+class Draw(NamedTuple):
+    """How many positions to take from each sample of a grid, by which seed, and whether rare classes get more."""
+
+    each: int
+    seed: int
+    by_class: bool = True
+
+
+class Evidence(NamedTuple):
+    """What the first global batch shows.
+
+    Attributes:
+        width: The number of logits in a row.
+        labels: ``(rows, -1)`` floats.
+        grid: The number of dimensions over which a sample has positions.
+        has_sigmoid: Whether the step's loss treats each logit by itself.
+    """
+
+    width: int
+    labels: Tensor
+    grid: int
+    has_sigmoid: bool
 
 
 @dataclass
 class Task:
-    """Turns what the tap read into rows that losses and priors understand. The base is one class a row."""
+    """Turns what the tap read into rows that losses and priors understand. The base is one class a row.
+
+    Attributes:
+        multilabel: Whether a row may have any number of the classes, so that each has a frequency of its own.
+    """
 
     num_classes: int
+    multilabel: bool = field(default=False, kw_only=True)
 
     kind: ClassVar[str]
     #: Whether the head's outputs are logits of the classes that the prior is over.
     has_logits: ClassVar[bool] = True
+    #: Whether a sample gives many rows.
+    has_positions: ClassVar[bool] = False
+    #: Whether the default recipe corrects the predicted classes to the prior, and not the mean probabilities.
+    matches_counts: ClassVar[bool] = False
 
     @classmethod
-    def is_evident(cls, width: int, labels: Tensor) -> bool:
-        """Whether a head of this width and these labels can only be this task."""
+    def is_evident(cls, evidence: Evidence) -> bool:
+        """Whether the first batch can only be this task."""
         raise NotImplementedError
 
     @classmethod
-    def from_first_batch(cls, width: int, labels: Tensor) -> "Task":
-        """``labels`` are the global batch's, as floats of shape ``(rows, -1)``."""
+    def from_first_batch(cls, evidence: Evidence) -> "Task":
         raise NotImplementedError
+
+    @property
+    def has_one_class(self) -> bool:
+        return self.has_logits and not self.multilabel and not self.has_positions
 
     def encode(self, labels: Tensor) -> Tensor:
         """Class indices or probabilities. On an accelerator their values are checked later."""
@@ -37,9 +93,32 @@ class Task:
             check_label_values(labels, self.num_classes)
         return labels
 
-    def rows(self, domain: Domain) -> Domain:
-        labels = None if domain.labels is None else self.encode(domain.labels)
-        return Domain(domain.features, domain.logits if self.has_logits else None, labels)
+    def rows(self, seen: Seen, draw: Draw) -> tuple[Domain, Tensor | None]:
+        """The rows and, where some were likelier to be drawn than others, weights that undo that."""
+        features, logits, labels, mask = seen
+        if mask is not None:
+            kept = mask.nonzero()[:, 0].to(logits.device)
+            features, logits, labels = features[kept], logits[kept], None if labels is None else labels[kept]
+        labels = None if labels is None else self.encode(labels)
+        return Domain(features, logits if self.has_logits else None, labels), None
+
+    def adjusted(self, logits: Tensor, source_prior: Tensor, target_prior: Tensor) -> Tensor:
+        """A model's logits, moved from one prior to the other by Bayes' rule."""
+        axis = self.class_axis(logits)
+        rows = logits.movedim(axis, -1)
+        if not self.multilabel:
+            return PriorCorrection(source_prior, target_prior).adjust_logits(rows).movedim(-1, axis)
+        if rows.shape[-1] != self.num_classes:
+            raise ValueError(f"The prior has {self.num_classes} labels, but there are {rows.shape[-1]} logits a row.")
+        return (rows + (target_prior.logit(1e-6) - source_prior.logit(1e-6)).to(rows)).movedim(-1, axis)
+
+    def class_axis(self, logits: Tensor) -> int:
+        """Of the logits that a user's model gives."""
+        return -1
+
+    def pictures(self, inputs: Tensor, seen: Seen) -> list[tuple[Tensor, Tensor]]:
+        """Small pictures of a few samples, each with its predicted classes, for the report."""
+        return []
 
     def state(self) -> dict[str, Any]:
         """``kind`` and the constructor's arguments."""

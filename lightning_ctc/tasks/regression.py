@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.functional._labels import IGNORED, quantile_edges
-from lightning_ctc.tasks.base import Task
+from lightning_ctc.tasks.base import Evidence, Task
 
 MOST_BINS, ROWS_PER_BIN = 10, 6
 
@@ -21,12 +21,13 @@ class Regression(Task):
     has_logits = False
 
     @classmethod
-    def is_evident(cls, width: int, labels: Tensor) -> bool:
-        is_fractional = labels.is_floating_point() and (labels != labels.round()).any()
-        return width == 1 and bool(is_fractional and ((labels < 0) | (labels > 1)).any())
+    def is_evident(cls, evidence: Evidence) -> bool:
+        labels = evidence.labels[evidence.labels != IGNORED]
+        return evidence.width == 1 and bool((labels != labels.round()).any() and ((labels < 0) | (labels > 1)).any())
 
     @classmethod
-    def from_first_batch(cls, width: int, labels: Tensor) -> Task:
+    def from_first_batch(cls, evidence: Evidence) -> Task:
+        labels = evidence.labels
         if labels.shape[1] != 1:
             raise ValueError(f"Regression needs one label a row, but got {labels.shape[1]}.")
         edges = quantile_edges(labels[:, 0], min(MOST_BINS, max(2, len(labels) // ROWS_PER_BIN)))

@@ -207,7 +207,7 @@ def test_a_dict_output_is_kept_and_none_skips_the_batch():
     [
         ({"prior": "em"}, "'auto', 'mmd', 'bbse', 'rlls', 'mlls'"),
         ({"batch_norm": "both"}, "'joint', 'target', 'source'"),
-        ({"task": "multilabel"}, "'multiclass'"),
+        ({"task": "ranking"}, "'multiclass'"),
         ({"reweight": "yes"}, "True, False"),
         ({"reweight": True, "prior": None}, "needs a prior"),
         ({"losses": [CIC]}, "loss instances"),

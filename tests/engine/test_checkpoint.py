@@ -13,8 +13,10 @@ from tests.helpers import (
     Model,
     Spy,
     assert_same_weights,
+    blobs,
     domains,
     fit,
+    loader,
     target_loader,
     target_rows,
     without_verdicts,
@@ -74,7 +76,7 @@ def test_a_checkpoint_without_the_callback_ramps_over_what_is_left():
 
 def test_a_checkpoint_keeps_its_recipe_when_the_default_changes(monkeypatch):
     model = train({})[0]
-    monkeypatch.setattr("lightning_ctc.engine.rules.losses_for", lambda *_: [MMD()])
+    monkeypatch.setattr("lightning_ctc.engine.rules.losses_for", lambda *_, **__: [MMD()])
     assert_same_weights(train({}, "saved/step=8.ckpt")[0], model, atol=0)
 
 
@@ -159,3 +161,26 @@ def test_format_1_opens_whole_and_resumes(name):
     assert resumed.state_dict()["history"]["batches"] == 12
     assert resumed.state_dict()["recipe"]["losses"] == stored["recipe"]["losses"] or name == "trained"
     assert resumed.diagnosis is None and resumed.state_dict()["batch_norm"] == stored["batch_norm"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "bias", "prior"),
+    [
+        ("sharpen", 1.5, [-0.0295, 0.0305, 0.2995], [0.3532, 0.2892, 0.3576]),
+        ("corrected", 0.0, [0.1649, -0.0687, 0.2044], [0.5187, 0.3129, 0.1684]),
+    ],
+)
+def test_format_2_opens_whole_and_ends_as_it_did_in_its_release(name, shift, bias, prior):
+    """The first fixture is from the fourth of eight epochs, and the second from the last."""
+    path = ROOT / f"tests/fixtures/format_2_{name}.ckpt"
+    stored, opened = torch.load(path, weights_only=True)["callbacks"]["DomainAdaptation"], DomainAdaptation()
+    opened.load_state_dict(stored)
+    assert stored["format"] == 2 and opened.diagnosis.reason == stored["diagnosis"]["reason"]
+    assert opened.target_prior_interval.equal(stored["priors"]["bounds"])
+    opened.write_report("report.html")
+
+    model, source = Model(norm=True), loader(*blobs([40] * 3), batch_size=120)
+    resumed = DomainAdaptation(loader(blobs([60, 40, 20], shift=shift, seed=1)[0], batch_size=120))
+    fit(model, resumed, source=source, ckpt_path=path, max_epochs=8)
+    assert model.head.bias.tolist() == pytest.approx(bias, abs=1e-4)
+    assert resumed.target_prior.tolist() == pytest.approx(prior, abs=1e-4)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics.functional.classification import binary_auroc
 
-from lightning_ctc import MMD, DomainAdaptation
+from lightning_ctc import MMD, AdaptationLoss, DomainAdaptation
 from tests.helpers import Adam, Model, accuracy, assert_same_weights, blobs, fit, loader
 
 SKEWED = torch.tensor([0.8, 0.15, 0.05])
@@ -229,3 +229,50 @@ def test_a_model_that_is_less_sure_than_it_is_right_does_not_overshoot():
 
     adapt = train(Smoothed(outputs=2), *problem(spread=2.2, counts=(420, 180))[:2])
     assert adapt.target_prior[1].item() == pytest.approx(0.3, abs=0.08) and covers(adapt, torch.tensor([0.7, 0.3]))
+
+
+class Collapsing(AdaptationLoss):
+    def compute(self, source, target, context):
+        return {"collapse": -5 * target.logits.log_softmax(1)[:, 0].mean()}
+
+
+def test_a_run_that_goes_wrong_stands_back_and_starts_again_from_its_first_weights(monkeypatch):
+    monkeypatch.setattr("lightning_ctc.engine.rules.losses_for", lambda *_, **__: [Collapsing()])
+    source, target, x, y = problem(shift=0.6, spread=0.5, counts=(200, 200, 200))
+    model, first, weights = Adam(norm=True), Adam(norm=True), {}
+
+    class Keeping(L.Callback):
+        def on_train_batch_start(self, trainer, pl_module, *_):
+            weights[trainer.global_step] = pl_module.head.weight.detach().clone()
+
+    with pytest.warns(UserWarning, match="at 50% of the run.*adaptation was stopped.*were put back"):
+        adapt = train(model, source, target, Keeping(), steps=200)
+    assert adapt.diagnosis.action == "stand back" and adapt.state_dict()["recipe"]["losses"] == []
+    assert weights[101].equal(first.head.weight) and not weights[100].allclose(first.head.weight, atol=0.05)
+    assert accuracy(model, x, y) > accuracy(plain(first, source, 200), x, y) - 0.03
+
+
+def test_a_network_that_fits_noise_takes_its_prior_from_a_probe_of_the_inputs():
+    def rows(counts, shift):
+        y = torch.repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))]
+        return torch.cat([torch.randn(len(y), 1) + 2 * y[:, None], torch.randn(len(y), 29) + shift], 1), y
+
+    (source, labels), (x, y), errors = rows([250, 250], 0.0), rows([100, 900], 0.1), []
+    for agreement in (2, 0.75):
+        model = Adam(outputs=2)
+        model.backbone, model.head = nn.Sequential(nn.Linear(30, 64), nn.ReLU()), nn.Linear(64, 2)
+        with mock.patch("lightning_ctc.engine.class_ending.LEAST_AGREEMENT", agreement):
+            adapt = train(model, loader(source, labels, batch_size=250), loader(x, batch_size=100), steps=60)
+        errors.append((abs(adapt.target_prior[1] - 0.9), 1 - accuracy(model, x, y)))
+    assert adapt.diagnosis.shift == "inputs" and errors[1][0] < min(0.07, errors[0][0] / 2)
+    assert errors[1][1] < errors[0][1] - 0.03
+
+
+def test_a_final_look_that_gives_no_rows_is_reported():
+    class Failing(Adam):
+        def forward(self, x):
+            return super().forward(x) * (torch.nan if self.global_step == 5 else 1)
+
+    with pytest.warns(UserWarning, match="no finite logits on the target"):
+        adapt = train(Failing(), *problem(spread=2.2)[:2], steps=5)
+    assert "nor corrected for" in adapt.diagnosis.reason

@@ -12,7 +12,7 @@ from tests.helpers import blobs, scipy_simplex
 
 def residuals(shift):
     pairs = ((blobs([60] * 3, seed=seed), blobs([140, 30, 10], shift=shift, seed=100 + seed)) for seed in range(30))
-    return torch.stack([residual_shift(x, F.one_hot(y).float(), target) for (x, y), (target, _) in pairs])
+    return torch.tensor([residual_shift(x, F.one_hot(y).float(), target)[0] for (x, y), (target, _) in pairs])
 
 
 def test_the_residual_is_on_the_scale_of_chance_when_only_the_balance_differs():
@@ -23,15 +23,15 @@ def test_the_residual_is_on_the_scale_of_chance_when_only_the_balance_differs():
 
 def test_constant_features_and_single_rows_leave_a_finite_residual():
     classes = torch.eye(3)[[0, 0, 1]]
-    assert residual_shift(torch.ones(3, 2), classes, torch.ones(4, 2)).abs() < 2
-    assert residual_shift(torch.randn(3, 2), classes, torch.randn(1, 2)).isfinite()
+    assert abs(residual_shift(torch.ones(3, 2), classes, torch.ones(4, 2))[0]) < 2
+    assert torch.tensor(residual_shift(torch.randn(3, 2), classes, torch.randn(1, 2))).isfinite().all()
 
 
 def test_the_cut_equals_a_plain_search():
     x, y = blobs([50, 30, 20], spread=2)
     nearest = NearestNeighbors(n_neighbors=5, metric="cosine").fit(x - x.mean(0)).kneighbors(return_distance=False)
     expected = ((y[nearest] != y[:, None]).float().mean() + 0.01) / (1 - 0.25 - 0.09 - 0.04 + 0.01)
-    torch.testing.assert_close(neighbor_cut(x, y), expected)
+    assert neighbor_cut(x, y) == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("width", [6, 40])

@@ -20,7 +20,9 @@ def test_a_step_reads_no_value_back(name, prior):
     recipe = Recipe.resolve(
         [LOSSES[name]()] if name else losses_for("sharpen", 99), prior, False, Multiclass(CLASSES), None
     )
-    learner = Learner(recipe, FEATURES, CLASSES, torch.nn.Linear(FEATURES, CLASSES, device="meta"), torch.zeros(()))
+    learner = Learner(
+        recipe, FEATURES, Multiclass(CLASSES), torch.nn.Linear(FEATURES, CLASSES, device="meta"), torch.zeros(())
+    )
     learner.to("meta")
     source, target = (Domain(*(x if x is None else x.to("meta") for x in d)) for d in domains(dtype=torch.float32))
     leaves = [x.requires_grad_() for x in target[:2]]
@@ -39,7 +41,7 @@ def test_a_step_reads_no_value_back(name, prior):
 def test_a_fault_between_two_reads_is_reported_once(monkeypatch, losses, field, value, error, message):
     monkeypatch.setattr("lightning_ctc.priors.running.is_free_to_read", lambda _: False)
     recipe = Recipe.resolve(losses, "bbse", False, Multiclass(CLASSES), None)
-    learner = Learner(recipe, FEATURES, CLASSES, None, torch.zeros(()))
+    learner = Learner(recipe, FEATURES, Multiclass(CLASSES), None, torch.zeros(()))
     source, target = domains(dtype=torch.float32)
     bad = source._replace(**{field: torch.full_like(getattr(source, field), value)})
     faults = Faults()

@@ -105,3 +105,26 @@ def test_other_shapes_fall_back_to_separate_batches_and_say_so():
         steps = seen(model, target=(XT[:, :5],))
     assert_close(net[1].running_mean, (1 - 0.9**3) * net[0](XT[:, None, :5]).mean((0, 2)))
     assert_close(steps[-1][1].logits, net(XT[:, None, :5]))
+
+
+@pytest.mark.parametrize(
+    ("change", "passes"),
+    [
+        (lambda x: x, 0),
+        (lambda x: x / 2, 1),
+        (lambda x: x.div_(2), 2),
+        # The source's rows are left alone, and the target's are not.
+        (lambda x: x / 9 if x.max() > 20 else x, 2),
+    ],
+)
+def test_the_targets_passes_are_spared_only_where_the_step_does_nothing_to_its_rows(change, passes):
+    calls = []
+
+    def step(self, batch):
+        calls.append(self.global_step)
+        return F.cross_entropy(self.net(change(batch[0])), batch[1])
+
+    model = Stepping(step, net=nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))
+    _, target = seen(model, target=(30 * XT,))[-1]
+    assert_close(target.logits, model.net(torch.cat([change(X.clone()), change(30 * XT)]))[12:])
+    assert calls.count(2) == 1 + passes

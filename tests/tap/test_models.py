@@ -199,17 +199,6 @@ def test_a_bare_weight_is_the_head_and_the_bottleneck_before_it_is_not():
     assert_same_weights(reference, model)
 
 
-@pytest.mark.parametrize("flatten", [False, True])
-def test_per_token_outputs_are_refused_by_name(flatten):
-    class Tagger(Model):
-        def training_step(self, batch, batch_idx):
-            logits, tags = self(batch[0][:, None].expand(-1, 2, -1)), batch[1][:, None].expand(-1, 2)
-            return F.cross_entropy(*((logits.flatten(0, 1), tags.flatten()) if flatten else (logits.mT, tags)))
-
-    with pytest.raises(ValueError, match="Per-token"):
-        adapted(Tagger())
-
-
 @pytest.mark.parametrize(("features", "width"), [("backbone.0", 8), (lambda rows: rows[:, :5], 5)])
 def test_features_chooses_what_is_aligned(features, width):
     model, reference = Model(norm=True), Model(norm=True)

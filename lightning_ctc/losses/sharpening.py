@@ -1,0 +1,115 @@
+"""The default recipe's loss. It is not public."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ctc.domain import Domain
+from lightning_ctc.functional._clusters import cluster_head
+from lightning_ctc.functional._predictions import balanced_votes, class_confusion, class_masses, directions
+from lightning_ctc.functional._tensors import every_nth
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.context import Context, host_progress, view_of
+
+MEMORY, NEIGHBORS, REFIT_PERIOD = 512, 5, 10
+TEMPERATURE, CARRIED_MASS = 2.3, 0.9
+CLUSTER_WEIGHT, CLUSTER_DELAY = 0.3, 0.4
+#: In the clusters, the view has this much of the features' spread.
+VIEW_SPREAD = 0.5
+#: Rows are remembered from this share of the run before they are needed.
+HEAD_START = 0.1
+
+
+class Sharpening(AdaptationLoss):
+    """MCC, agreement with neighbours, and agreement with the target's clusters, on one memory of its latest rows.
+
+    Args:
+        confusion_delay: The share of the run after which MCC ramps up. With 0 it starts in full; ``None`` is never.
+        neighbor_delay: The share of the run after which neighbours vote.
+        balance: As in :class:`NeighborAgreement`.
+        searched: How many of the latest rows can be neighbours.
+        view_width: That of the view of the raw inputs, which joins the features in both agreements; 0 for none.
+    """
+
+    _needs_logits = True
+
+    masses: Tensor
+    rows: Tensor
+    coefficients: Tensor
+    intercepts: Tensor
+
+    def __init__(
+        self, *, confusion_delay: float | None, neighbor_delay: float, balance: float, searched: int, view_width: int
+    ) -> None:
+        super().__init__()
+        self.confusion_delay, self.neighbor_delay, self.balance = confusion_delay, neighbor_delay, balance
+        self.searched, self.view_width = searched, view_width
+        # On the host, where they can be read without waiting for a GPU.
+        self._filled = self._taught = 0
+
+    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+        assert target.logits is not None
+        done, terms, self._strengths = host_progress(context), {}, {}
+        if self.confusion_delay is not None:
+            terms["mcc"] = self._confusion(target.logits)
+            if self.confusion_delay:
+                self._strengths["mcc"] = _ramp(done, self.confusion_delay)
+        if done < min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START and self._filled:
+            return terms
+        features, shares = target.features.detach(), target.logits.softmax(1)
+        view = view_of(context, self.view_width, features)
+        # Its parts are the direction, the view, the features and the prediction.
+        rows = torch.cat([directions(features), view, features, shares.detach()], 1).nan_to_num_(0, 0, 0)
+        width, classes = features.shape[1], shares.shape[1]
+        key, point = slice(width + self.view_width), slice(width, -classes)
+        if done > self.neighbor_delay and self._filled:
+            kept = self.rows[: min(self._filled, self.searched)]
+            nearest = (rows[:, key] @ kept[:, key].T).topk(min(NEIGHBORS, len(kept)), sorted=False).indices
+            votes = balanced_votes(kept[:, -classes:], self.balance)[nearest].mean(1)
+            terms["neighbors"] = 1 - (shares * votes).sum() / len(shares)
+            self._strengths["neighbors"] = _ramp(done, self.neighbor_delay)
+        if done > CLUSTER_DELAY and self._filled:
+            if self._taught % REFIT_PERIOD == 0:
+                self._fit_clusters(self.rows[: self._filled, point], self.rows[: self._filled, -classes:])
+            self._taught += 1
+            taught = torch.addmm(self.intercepts, rows[:, point], self.coefficients).softmax(1)
+            terms["clusters"] = (taught * target.logits.log_softmax(1).clamp_min(-1e4)).sum() / -len(shares)
+            self._strengths["clusters"] = CLUSTER_WEIGHT * _ramp(done, CLUSTER_DELAY)
+        rows = every_nth(rows, MEMORY)
+        self.rows, self._filled = (
+            torch.cat([rows, self.rows[: MEMORY - len(rows)]]),
+            min(MEMORY, self._filled + len(rows)),
+        )
+        return terms
+
+    def _confusion(self, logits: Tensor) -> Tensor:
+        masses = class_masses(logits, TEMPERATURE)
+        batch = masses.detach()
+        running = batch.lerp(self.masses, CARRIED_MASS) if self._filled else batch
+        self.masses = self.masses.where(running.isnan(), running)
+        # The value is the running matrix's; the gradient is as if this batch were all of it.
+        return class_confusion(masses + (running - batch))
+
+    def _fit_clusters(self, points: Tensor, shares: Tensor) -> None:
+        scales = torch.ones_like(points[0])
+        scales[: self.view_width] = VIEW_SPREAD * points[:, self.view_width :].var(0, correction=0).sum().sqrt()
+        coefficients, self.intercepts = cluster_head(points * scales, shares)
+        self.coefficients = coefficients * scales[:, None]
+
+    def _build(self, num_features: int, num_classes: int) -> None:
+        self.register_buffer("masses", torch.zeros(2, num_classes))
+        self.register_buffer("rows", torch.zeros(MEMORY, 2 * num_features + self.view_width + num_classes))
+        self.register_buffer("coefficients", torch.zeros(self.view_width + num_features, num_classes))
+        self.register_buffer("intercepts", torch.zeros(num_classes))
+
+    def get_extra_state(self) -> Any:
+        return torch.tensor([self._filled, self._taught])
+
+    def set_extra_state(self, state: Any) -> None:
+        self._filled, self._taught = state.tolist()
+
+
+def _ramp(done: float, delay: float) -> float:
+    return math.tanh(5 * max(0.0, done - delay) / (1 - delay))
