@@ -55,7 +55,7 @@ def assemble(config: Any, stored: Any) -> tuple[ImageDomains, ImageClassifier]:
 
 def _read_data(config: Any, preprocessing: dict[str, Any]) -> ImageDomains:
     paths: dict[str, Any] = {
-        key: config[key] and Path(config[key]) for key in ("source", "target", "validation", "root")
+        key: config[key] and Path(config[key]) for key in ("source", "target", "labelled_target", "validation", "root")
     }
     data = ImageDomains(
         **paths,

@@ -97,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--label_column", help="a table's column of labels, where its header leaves that open")
     predict.add_argument("--output", type=Path, required=True, help="the CSV file: path, label, confidence")
     predict.add_argument("--probabilities", action="store_true", help="add a column p(CLASS) for each class")
+    predict.add_argument(
+        "--unknown_score", action="store_true", help="add a column that is higher for an image of no known class"
+    )
     compare.add_argument("--labels", type=Path, help="the CSV file that this command wrote, with labels filled in")
     compare.add_argument(
         "--output", type=Path, help="the CSV file of pictures to label (default: to_label.csv, or none with --labels)"

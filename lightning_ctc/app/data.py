@@ -24,6 +24,7 @@ class ImageDomains(lightning.LightningDataModule):
         self,
         source: Path,
         target: Path,
+        labelled_target: Path | None,
         validation: Path | None,
         root: Path | None,
         preprocessing: dict[str, Any],
@@ -52,6 +53,9 @@ class ImageDomains(lightning.LightningDataModule):
         # The columns that were named for the source's table need not be in the others.
         columns = columns._replace(required=source.is_dir())
         self.target = read(target, columns, labelled=False, training=True)
+        self.labelled_target = None
+        if labelled_target is not None:
+            self.labelled_target = read(labelled_target, columns._replace(is_sheet=True), labelled=True, training=True)
         self.validation = None if validation is None else read(validation, columns, labelled=True, training=False)
         self.classes = class_names(self._labels[self.source], source)
 
@@ -74,6 +78,13 @@ class ImageDomains(lightning.LightningDataModule):
 
     def target_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.target, shuffle=True, worker_init_fn=outlive_sigterm)
+
+    def labelled_target_dataloader(self) -> DataLoader[Any] | None:
+        """BatchNorm cannot train on one picture, so no batch is a remainder, and a lone picture is taken twice."""
+        if (images := self.labelled_target) is None:
+            return None
+        rows = images + images if len(images) == 1 else images
+        return DataLoader(rows, min(self.batch_size, len(rows)), shuffle=True, drop_last=True)
 
     def val_dataloader(self) -> Any:
         return [] if self.validation is None else self._loader(self.validation, worker_init_fn=outlive_sigterm)

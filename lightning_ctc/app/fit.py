@@ -16,6 +16,7 @@ from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, FILES, LOGS, PRIOR,
 from lightning_ctc.app.spreadsheet import write_csv
 from lightning_ctc.app.termination import SaveOnSigterm, failing_on_sigterm
 from lightning_ctc.app.trainer import build_trainer
+from lightning_ctc.callbacks.adaptation import DomainAdaptation
 from lightning_ctc.callbacks.monitor import summary_of
 
 #: Lightning's warnings that do not hold here.
@@ -44,9 +45,10 @@ def fit(arguments: list[str]) -> None:
     pixel_range = model.hparams["pixel_range"]
     options = as_values(parser, config) | {"classes": data.classes, "pixel_range": pixel_range}
     built = parser.instantiate(wandb_run.with_stored_id(config, run))
+    adaptation = DomainAdaptation(**vars(built.adaptation), labelled_target=data.labelled_target_dataloader())
     last = last_checkpoint(run, config.checkpoint_every)
     opening = _OpenRun(run, as_yaml(parser, config), options, last.save)
-    callbacks = [built.adaptation, _DropUntrueWarnings(), opening, SaveOnSigterm(last.save), last]
+    callbacks = [adaptation, _DropUntrueWarnings(), opening, SaveOnSigterm(last.save), last]
     trainer = build_trainer(dict(vars(built.trainer)), callbacks, run)
     checkpoint = run / CHECKPOINT if stored is not None and (run / CHECKPOINT).exists() else None
     if pixel_range is not None and trainer.is_global_zero:
@@ -63,7 +65,7 @@ def fit(arguments: list[str]) -> None:
                 f" with --weights {checkpoint} to keep what was learnt. The cause: {error}"
             ) from error
         if trainer.is_global_zero:
-            _write_results(run, built.adaptation, data.classes)
+            _write_results(run, adaptation, data.classes)
 
 
 class _DropUntrueWarnings(lightning.Callback):
@@ -111,4 +113,6 @@ def _write_results(run: Path, adaptation: Any, classes: list[str]) -> None:
         run / PRIOR, ["label", "source", "target", "lower", "upper"], summary_of(adaptation, classes).prior_rows()
     )
     adaptation.write_report(run / REPORT, class_names=classes)
+    if adaptation.unknown_share is not None:
+        print(f"About {adaptation.unknown_share:.0%} of the target fits no class; `predict --unknown_score` ranks it.")
     print(f"Done. Open {run / REPORT}; the estimated class balance is in {run / PRIOR}.")

@@ -1,6 +1,6 @@
 """``lightning-ctc predict`` and ``evaluate``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lightning_ctc.app.listing import list_images
 from lightning_ctc.app.run_folder import FILES, check_writable
 from lightning_ctc.app.spreadsheet import write_csv
 from lightning_ctc.app.table import PREDICTIONS, Columns
-from lightning_ctc.app.trained import load_model, logits_by_batch
+from lightning_ctc.app.trained import load_model, load_unknown_score, logits_by_batch
 
 
 def predict(
@@ -23,6 +23,7 @@ def predict(
     root: Path | None,
     path_column: str | None,
     probabilities: bool,
+    unknown_score: bool,
     **reading: Any,
 ) -> None:
     samples = list_images(images, root, labelled=False, columns=Columns(path_column))
@@ -34,9 +35,11 @@ def predict(
     check_writable(output)
     model, paths = load_model(run), [sample.path for sample in samples]
     classes = model.hparams["classes"]
+    score = load_unknown_score(run) if unknown_score else None
     batches = logits_by_batch(model, paths, images, **reading)
-    header = PREDICTIONS + [f"p({name})" for name in classes if probabilities]
-    rows = zip(paths, _predictions(batches, classes, probabilities), strict=True)
+    header = PREDICTIONS + (["unknown_score"] if unknown_score else [])
+    header += [f"p({name})" for name in classes if probabilities]
+    rows = zip(paths, _predictions(batches, classes, probabilities, score), strict=True)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_csv(output, header, ([path, *cells] for path, cells in rows))
     print(f"Wrote {len(samples):,} predictions to {output}")
@@ -61,8 +64,11 @@ def evaluate(
         print(f"{f'{recall:.2%}' if count else '-':>8}  {count:>7}  {name if name.isprintable() else repr(name)}")
 
 
-def _predictions(batches: Iterator[Tensor], classes: list[str], probabilities: bool) -> Iterator[list[Any]]:
+def _predictions(
+    batches: Iterator[Tensor], classes: list[str], probabilities: bool, score: Callable[[Tensor], Tensor] | None
+) -> Iterator[list[Any]]:
     for logits in batches:
-        for shares in logits.softmax(1):
-            each = [f"{share:.6f}" for share in shares.tolist()] if probabilities else []
-            yield [classes[int(shares.argmax())], float(shares.max()), *each]
+        scores = logits[:, :0] if score is None else score(logits)[:, None]
+        for shares, own in zip(logits.softmax(1), scores.tolist(), strict=True):
+            cells = [classes[int(shares.argmax())], float(shares.max()), *(f"{value:.6g}" for value in own)]
+            yield cells + ([f"{share:.6f}" for share in shares.tolist()] if probabilities else [])

@@ -13,7 +13,7 @@ from lightning_ctc import DomainAdaptation
 from lightning_ctc.app.run_folder import CONFIG
 
 DEFAULT_STEPS = 1000
-_PATHS = ("source", "target", "output", "validation", "root", "weights")
+_PATHS = ("source", "target", "labelled_target", "output", "validation", "root", "weights")
 _LISTS = ("adaptation.losses", "trainer.callbacks", "trainer.logger", "trainer.plugins")
 
 
@@ -85,6 +85,7 @@ def build_parser() -> ArgumentParser:
     add("--config", action="config", help="A YAML file with any of these options.")
     add("--source", type=str, help="Labelled images: class folders, a CSV or TSV file, or `path label` lines.")
     add("--target", type=str, help="Unlabelled images: a flat or nested folder, or a list file.")
+    add("--labelled_target", type=str | None, help="A few labelled target images, laid out like --source.")
     add("--output", type=str, help="The run's folder. It must be new or empty, unless --resume is given.")
     add("--resume", action="store_true", help="Continue the run in --output with its saved options, if there is one.")
     add("--validation", type=str | None, help="Held-out labelled source images.")
@@ -107,7 +108,7 @@ def build_parser() -> ArgumentParser:
     add("--checkpoint_every", type=PositiveInt, default=50, help="Steps between checkpoints.")
     add("--seed", type=int, default=0)
     skipped = {"target", "batch_size", "task", "head", "forward", "labels", "labelled_target", "mask"}
-    parser.add_class_arguments(DomainAdaptation, "adaptation", skip=skipped)
+    parser.add_class_arguments(DomainAdaptation, "adaptation", skip=skipped, instantiate=False)
     parser.add_class_arguments(lightning.Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults({"trainer.log_every_n_steps": 10})
     return parser

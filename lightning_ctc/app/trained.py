@@ -1,6 +1,6 @@
 """A run's model, loaded and applied to files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from lightning_ctc.app.contrast import set_range
 from lightning_ctc.app.images import Images
 from lightning_ctc.app.run_folder import read_checkpoint
 from lightning_ctc.app.scale import as_pixel_range
+from lightning_ctc.callbacks.adaptation import DomainAdaptation
 
 
 def load_model(run: Path, device: str | torch.device | None = None) -> ImageClassifier:
@@ -21,6 +22,17 @@ def load_model(run: Path, device: str | torch.device | None = None) -> ImageClas
         model = ImageClassifier(**checkpoint["hyper_parameters"])
     model.load_state_dict(checkpoint["state_dict"])
     return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval().requires_grad_(False)
+
+
+def load_unknown_score(run: Path) -> Callable[[Tensor], Tensor]:
+    adaptation = DomainAdaptation()
+    adaptation.load_state_dict(read_checkpoint(run)["callbacks"].get(adaptation.state_key, {}))
+    if adaptation.unknown_share is None:
+        raise ValueError(
+            f"{run} has no score for unknown classes. That needs a `fit` with --adaptation.unknown_classes true that"
+            " has finished."
+        )
+    return adaptation.unknown_score
 
 
 def logits_by_batch(

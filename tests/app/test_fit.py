@@ -1,9 +1,11 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
+from sklearn.metrics import roc_auc_score
 
 from lightning_ctc.app.cli import main
 from tests.app.support import (
@@ -11,6 +13,7 @@ from tests.app.support import (
     fit,
     paint,
     read_csv,
+    save,
 )
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -79,6 +82,30 @@ def test_progress_in_a_file_is_plain_lines(capsys):
     assert re.findall(r"^step (\d)/3  loss \d\.\d+  ", output, re.M) == ["2", "3"]
     assert re.search(r"^step 2  validation accuracy [\d.]+%$", output, re.M)
     assert "\r" not in output and "\x1b" not in output
+
+
+@pytest.mark.usefixtures("quick_report")
+def test_labelled_target_pictures_teach_what_the_source_cannot():
+    save(*(f"target/lime/{index}.png" for index in range(8)), pixels=np.full((32, 32, 3), (120, 220, 40), np.uint8))
+    sheet = 'path,label\ntarget/lime/0.png,"blue, <b>"\ntarget/lime/1.png,\n'
+    Path("sheet.csv").write_text(sheet)
+    fit("--labelled_target=sheet.csv", "--backbone_lr_factor=1", "--lr=0.003", "--trainer.max_steps=2")
+    sheet += "target/grün/image 0.png,grün\nsource/=red/image 0.png,'=red\n"
+    Path("sheet.csv").write_text(sheet, encoding="utf-8")
+    main(["fit", "--output=run", "--resume", "--trainer.max_steps=30"])
+    main(["predict", "run", "target/lime", "--output=out.csv"])
+    assert {row["label"] for row in read_csv("out.csv")} == {"blue, <b>"}
+
+
+@pytest.mark.usefixtures("quick_report")
+def test_unknown_classes_are_counted_and_scored(capsys):
+    paint(Path("target"), [8, 8, 8], 1)
+    save(*(f"target/grey/{index}.png" for index in range(8)))
+    fit("--adaptation.unknown_classes=true", "--backbone_lr_factor=1", "--trainer.max_steps=30")
+    assert re.search(r"About \d+% of the target fits no class", capsys.readouterr().out)
+    main(["predict", "run", "target", "--output=out.csv", "--unknown_score"])
+    rows = read_csv("out.csv")
+    assert roc_auc_score(["grey" in row["path"] for row in rows], [float(row["unknown_score"]) for row in rows]) > 0.9
 
 
 @pytest.mark.usefixtures("quick_report")

@@ -29,6 +29,11 @@ def test_every_classs_probability(run):
     main(["evaluate", "run", "out.csv"])
 
 
+def test_a_run_that_cannot_score_unknown_classes(run):
+    with pytest.raises(SystemExit, match="unknown_classes true"):
+        main(["predict", "run", "target", "--output=out.csv", "--unknown_score"])
+
+
 def test_predict_without_a_run():
     with pytest.raises(SystemExit, match="has no checkpoints"):
         main(["predict", "source", "target", "--output", "out.csv"])
