@@ -19,8 +19,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
-from lightning_ctc import DomainAdaptation
-from lightning_ctc.comparison import compare
+from lightning_ctc import DomainAdaptation, compare
 
 Row = tuple[str, str]
 
