@@ -1,7 +1,7 @@
 """What adaptation costs, beside the peers and the floor, in one run.
 
     pip install skada skorch pytorch-adapt geomloss   # a missing peer is left out
-    python recipes/speed.py mmd step scaling memory
+    python recipes/speed.py mmd step operators unet scaling memory
 
 On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --precision bf16-mixed
 """
@@ -11,6 +11,7 @@ import logging
 import resource
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -20,10 +21,10 @@ import torch.nn.functional as F
 from mmd_race import mmd, now
 from shift_benchmark import Network
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ctc import CDAN, CIC, Domain, DomainAdaptation
-from lightning_ctc.engine.rules import losses_for
+from lightning_ctc import CDAN, CIC, CTC, Domain, DomainAdaptation
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
@@ -69,33 +70,100 @@ class EveryOtherStep(DomainAdaptation):
 def step(options: argparse.Namespace) -> None:
     size = options.image_size
     sized = {"img_size": size} if "vit" in options.backbone else {}
+    backbone = None if options.backbone == "none" else timm.create_model(options.backbone, num_classes=10, **sized)
     for name, net, shape, batch, steps in (
-        (
-            options.backbone,
-            timm.create_model(options.backbone, num_classes=10, **sized),
-            (3, size, size),
-            32,
-            options.steps,
-        ),
+        (options.backbone, backbone, (3, size, size), 32, options.steps),
         ("the benchmark's CNN", Network(torch.empty(1, 1, 16, 16), 10).layers, (1, 16, 16), 64, 10 * options.steps),
         ("the benchmark's MLP", Network(torch.empty(1, 512), 10).layers, (512,), 64, 10 * options.steps),
     ):
+        if net is None:
+            continue
         rows, labels = torch.randn(4 * batch, *shape), torch.arange(4 * batch) % 10
         source, target = (
             DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
-            for data in (TensorDataset(rows, labels), TensorDataset(rows + 0.1))
+            for data in (TensorDataset(rows, labels), TensorDataset(rows + 1))
         )
-        # The default recipe at its most costly, whatever it would make of this noise.
-        model, adapt = Timed(net, target), EveryOtherStep(target, losses=losses_for("sharpen", 512))
+        # Ten classes and a plain shift: the default recipe sharpens, which is its most costly.
+        model, adapt = Timed(net, target), EveryOtherStep(target)
         settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
         L.Trainer(max_epochs=1, callbacks=adapt, **settings).fit(model, source)
         durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
         plain, adapted = durations[:-1:2], durations[1::2]
-        ratio = (adapted / plain).median()
+        ratio, added = (adapted / plain).median(), (adapted - plain).median()
         print(
-            f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, ratio {ratio:.3f}",
+            f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, ratio {ratio:.3f},"
+            f" added {added:.2f} ms",
             flush=True,
         )
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return operator(*args, **kwargs or {})
+
+
+def operators(options: argparse.Namespace) -> None:
+    """Views, and the backward pass, count too. The steps are from the second half of a run, when every loss is on."""
+    rows, labels, counting, counts = torch.randn(256, 512), torch.arange(256) % 10, Counting(), []
+    source, target = (
+        DataLoader(data, 64, sampler=torch.randint(256, (64 * 200,)).tolist())
+        for data in (TensorDataset(rows, labels), TensorDataset(rows + 1))
+    )
+
+    class Counted(Timed):
+        def on_train_batch_end(self, *_: Any) -> None:
+            counts.append(counting.count)
+
+    with counting:
+        model = Counted(Network(rows, 10).layers, target)
+        L.Trainer(max_epochs=1, callbacks=EveryOtherStep(target), accelerator="cpu", barebones=True).fit(model, source)
+    steps = torch.tensor(counts).diff()[110:190]
+    # Of the hand-written step's, 64 + 1 only fetch the target's rows one by one.
+    print(f"Operators that the defaults add to the MLP's step: {(steps[1::2] - steps[::2]).float().mean() + 65:.0f}")
+
+
+class Segmenting(L.LightningModule):
+    """With a `target` it is hand-written, and passes that batch forward and backward too."""
+
+    def __init__(self, net: nn.Module, target: Tensor | None) -> None:
+        super().__init__()
+        self.net, self.target, self.times = net, target, []
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        loss = F.cross_entropy(self.net(batch[0]), batch[1])
+        return loss if self.target is None else loss + self.net(self.target.to(self.device)).mean()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.times.append(now(self.device.type))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), 1e-4)
+
+
+def unet(options: argparse.Namespace) -> None:
+    """The peak is over a whole short fit, so it includes the first step and the final estimate."""
+    from monai.networks.nets import BasicUNet
+
+    x, y = torch.randn(2, 3, 512, 512), torch.randint(4, (2, 32, 32)).repeat_interleave(16, 1).repeat_interleave(16, 2)
+    settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
+
+    def fit(make: Callable[[], Any] | None, steps: int) -> list[float]:
+        net = BasicUNet(2, 3, 4, (16, 16, 32, 64, 128, 16), norm="batch")
+        model = Segmenting(net, x + 1 if make is None else None)
+        adapt = None if make is None else DomainAdaptation(TensorDataset(x + 1), batch_size=2, losses=make())
+        L.Trainer(max_steps=steps, callbacks=adapt, **settings).fit(model, DataLoader(TensorDataset(x, y), 2))
+        return model.times
+
+    recipes = {"hand-written": None, "defaults": lambda: None, "CTC and CDAN": lambda: [CTC(), CDAN()]}
+    for name, make in recipes.items():
+        peak, seconds = (
+            peak_bytes(partial(fit, make, 2), options.device),
+            torch.tensor(fit(make, 6), dtype=torch.float64).diff().median(),
+        )
+        print(f"U-Net at 512 px, {name}: {1000 * seconds:.0f} ms a step, {peak / 1e6:.0f} MB", flush=True)
 
 
 def loss_call(make: Callable[..., nn.Module], rows: int, width: int, classes: int, device: str) -> Work:
@@ -149,7 +217,7 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (mmd, step, scaling, memory)}
+    parts = {part.__name__: part for part in (mmd, step, operators, unet, scaling, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -158,7 +226,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
     parser.add_argument("--seconds", type=float, default=2, help="for each contender")
     parser.add_argument("--turns", type=int, default=5, help="into which those seconds are split")
-    parser.add_argument("--backbone", default="resnet18")
+    parser.add_argument("--backbone", default="resnet18", help="a timm model, or none")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--steps", type=int, default=20)

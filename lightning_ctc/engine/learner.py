@@ -37,6 +37,8 @@ class Learner(FullPrecisionModule):
         self.losses = nn.ModuleList(recipe.losses)
         running, checked = (RunningFrequencies, as_frequencies) if task.multilabel else (RunningPrior, as_prior)
         self.running = running(num_classes, recipe.estimator)
+        # No loss of the default recipe reads the running estimate, and the final one replaces it.
+        self.running.stride = 4 if recipe.is_default and recipe.reestimates and task.has_logits else 1
         self.known_prior = None if recipe.known_prior is None else checked(recipe.known_prior, num_classes).to(like)
         self.unknown = UnknownRows(num_features, num_classes) if unknown_classes else None
         self.to(like.device, like.dtype).train()

@@ -1,6 +1,7 @@
 """Makes the default recipe's decisions: at the start of a run, at its checks, and at its end."""
 
 import dataclasses
+from functools import partial
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
@@ -73,7 +74,12 @@ class Pilot:
             target = (
                 None if is_early else self._looks.target(task, _rows_for(task), inputs="checks_by_view" in findings)
             )
-            found = found if target is None else rules.check(found, findings, target)
+            source = partial(self._looks.source, task, _rows_for(task), inputs="checks_by_view" in findings)
+            found = (
+                found
+                if target is None
+                else rules.check(found, findings, target, source if self._has_source else lambda: None)
+            )
             findings = findings | {"checks": findings["checks"] + 1}
         elif task.multilabel and learner.recipe.losses and "checks" not in findings and progress >= rules.CHECKS[0]:
             # Entropy would blur the shape by which a change of balance alone is measured.

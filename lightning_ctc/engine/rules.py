@@ -1,6 +1,7 @@
 """The default recipe's rules: from what the unadapted model shows, to what is done. docs/methods.md explains them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,8 @@ VIEW_SLACK = 0.2
 MOST_CHECKING_CUT = 0.5
 #: When a run that adapts is checked, and the cut of its predictions that counts as lost at the first check.
 CHECKS, CHANCE = (0.25, 0.5, 0.75), 0.95
+#: Until the cut of its predictions on the source is below this, a model has learned too little to be checked.
+LEAST_LEARNED = 0.8
 #: Without the source: the mean square of BatchNorm's moments that no balance explains, above which the inputs differ.
 MOST_MOMENTS = 0.008
 #: Above this one-sided distance, the target seems to hold rows of no known class.
@@ -96,12 +99,19 @@ def second_look(first: Diagnosis, target: Look | None) -> Diagnosis:
     return dataclasses.replace(first, action=action, reason=f"{first.reason} The target's predictions {reason}")
 
 
-def check(found: Diagnosis, findings: Findings, target: Look) -> Diagnosis:
+def check(found: Diagnosis, findings: Findings, target: Look, source: Callable[[], Look | None]) -> Diagnosis:
     """A run has gone wrong when its predictions ignore the target's neighbourhoods. One class for all rows does too."""
     has_view = "checks_by_view" in findings and target.inputs.shape[1] == len(findings["view"][0])
     cut = _cut_of_predictions(target, View(*findings["view"])(target.inputs) if has_view else None)
     if cut <= (CHANCE if findings["checks"] == 0 else (1 + findings["usual_cut"]) / 2):
         return found
+    # A model that is still learning does as badly on the source.
+    if (own := source()) is not None:
+        own_cut = _cut_of_predictions(
+            own, View.of(own.inputs)(own.inputs) if has_view and own.inputs.shape[1] else None
+        )
+        if min(cut, 1) < (1 + own_cut) / 2 or own_cut > LEAST_LEARNED:
+            return found
     reason = (
         f"{found.reason} But at {CHECKS[findings['checks']]:.0%} of the run, neighbouring target rows were given"
         f" different classes {min(cut, 1):.0%} as often as by chance, so adaptation was stopped."

@@ -40,7 +40,8 @@ def all_finite(source: Domain, target: Domain) -> Tensor:
     # A logit of minus infinity masks a class, which is allowed.
     parts = [domain.features.detach().sum() for domain in (source, target)]
     parts += [domain.logits.detach().amax() for domain in (source, target) if domain.logits is not None]
-    return torch.stack(parts).isfinite().all()
+    # NaN fails every comparison.
+    return torch.stack(parts).abs().max() < math.inf
 
 
 def non_finite_error(terms: Sequence[str]) -> FloatingPointError:

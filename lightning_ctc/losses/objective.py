@@ -85,9 +85,11 @@ class Objective(NamedTuple):
                 self._observe(source, target, classes, shard, checks["features"] & checks["labels"], mixed, mass)
             source_prior = self.running.shares_with(None if training else classes).to(classes)
 
-        total, terms, shared = None, [], progress_and_ramp(progress, source.features)
+        total, terms, shared = None, [], progress_and_ramp(progress, source.features) if self.parts else None
         for part in self.parts:
-            done, ramp = shared if part.progress is None else progress_and_ramp(part.progress, source.features)
+            done, ramp = (
+                shared if shared and part.progress is None else progress_and_ramp(part.progress, source.features)
+            )
             prior = self.prior(part.running) if source_prior is not None else self.known_prior
             context = Context(
                 prior=None if prior is None else prior.to(source.features),

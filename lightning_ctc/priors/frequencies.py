@@ -79,7 +79,7 @@ class RunningFrequencies(RunningPrior):
         self.batches = self.batches + 1
         if self.estimator is not None:
             self.sums = sums.add(self.sums, alpha=self.estimator.decay or TRAINING_DECAY)
-            if self._count_batch():
+            if self._count_batch() % self._period == 0:
                 self.estimate = self.solve()[0]
 
     def solve(self) -> tuple[Tensor, Tensor]:

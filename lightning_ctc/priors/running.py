@@ -71,13 +71,16 @@ class RunningPrior(FullPrecisionModule):
         self._batches = 0
         # Solving is cubic in the classes, and each class's evidence arrives more slowly when there are many.
         self._period = max(10, num_classes // 4)
+        #: The estimator sees one batch in this many.
+        self.stride = 1
 
     @property
     def source_prior(self) -> Tensor:
         return normalize(self.class_rows + (self.class_rows.sum() == 0))
 
     def accepts(self, labels: Tensor) -> Tensor:
-        return labels_are_valid(labels, len(self.class_rows))
+        """Labels that are free to read were checked as they came."""
+        return torch.tensor(True) if is_free_to_read(labels) else labels_are_valid(labels, len(self.class_rows))
 
     def weighed(self, classes: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """``Context.classes``, and each row's weight if those do not sum to 1 or 0."""
@@ -114,13 +117,16 @@ class RunningPrior(FullPrecisionModule):
             self.class_rows, self.batches = self.class_rows + counts, self.batches + 1
             if self.estimator is None:
                 return
+            turn = self._count_batch()
+            if turn % self.stride:
+                return
             if mixed:
                 # A blend is predicted as its larger part. Counted for both, it would make the classes look confused,
                 # and the estimate would overshoot.
                 classes = memberships(classes.argmax(1), classes.shape[1]).to(classes) * classes.sum(1, keepdim=True)
-            observe(self.estimator, source, target, classes, self.estimator.decay or TRAINING_DECAY, shard, healthy)
-            # A compiled graph cannot count on the host, so it solves on every call.
-            if torch.compiler.is_compiling() or self._count_batch():
+            decay = (self.estimator.decay or TRAINING_DECAY) ** self.stride
+            observe(self.estimator, source, target, classes, decay, shard, healthy)
+            if turn // self.stride % self._period == 0:
                 self.estimate = self.solve()[0]
 
     def solve(self) -> tuple[Tensor, Tensor]:
@@ -133,9 +139,12 @@ class RunningPrior(FullPrecisionModule):
             usable = (guarded.sum() - 1).abs() < 1e-3
             return guarded.where(usable, self.source_prior), margin.where(usable, 1.0)
 
-    def _count_batch(self) -> bool:
+    def _count_batch(self) -> int:
+        """How many came before. A compiled graph cannot count on the host, so every call is its first."""
+        if torch.compiler.is_compiling():
+            return 0
         self._batches += 1
-        return (self._batches - 1) % self._period == 0
+        return self._batches - 1
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -54,7 +54,7 @@ class RunningStatistics:
     def restore_unless_finite(cls, saved: Saved, healthy: Tensor) -> None:
         """Undo a step that overflowed, without waiting for an accelerator."""
         for live, _ in saved:
-            healthy = healthy & torch.cat(live).isfinite().all() if live[0].ndim else healthy
+            healthy = healthy & (torch.cat(live).abs().max() < torch.inf) if live[0].ndim else healthy
         if is_free_to_read(healthy):
             cls.restore([] if healthy else saved)
             return

@@ -276,3 +276,11 @@ def test_a_final_look_that_gives_no_rows_is_reported():
     with pytest.warns(UserWarning, match="no finite logits on the target"):
         adapt = train(Failing(), *problem(spread=2.2)[:2], steps=5)
     assert "nor corrected for" in adapt.diagnosis.reason
+
+
+def test_a_model_that_learns_slowly_has_not_gone_wrong():
+    source, target, *_ = problem(shift=0.6, spread=0.5)
+    model = Model(norm=True, lr=0.0)
+    # It gives one class to every row of both domains.
+    model.head.bias.data[0] = 9.0
+    assert train(model, source, target).diagnosis.action == "sharpen"
