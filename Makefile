@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OFFLINE := WANDB_MODE=offline WANDB_ERROR_REPORTING=false
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed-demo
 	$(BIN)/lightning-ctc demo
@@ -14,6 +14,10 @@ lint: .venv/installed-lint .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# On the PATH, ruff lays out the API reference's signatures.
+docs: .venv/installed-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
