@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -56,9 +57,15 @@ class TargetStream:
         self._torch_only = (
             type(loader.dataset) is TensorDataset and loader.collate_fn is torch.utils.data.default_collate
         )
+        self._is_indexing = self._torch_only and loader.batch_sampler is not None
 
     def __next__(self) -> Any:
-        with seeded(derive_seed(self.seed, self._rank, *self.position), torch_only=self._torch_only):
+        # Plain tensors draw no random numbers, and their order has a seed of its own.
+        with (
+            nullcontext()
+            if self._is_indexing
+            else seeded(derive_seed(self.seed, self._rank, *self.position), torch_only=self._torch_only)
+        ):
             try:
                 batch, self.position = next(self._batches)
             except StopIteration as error:
@@ -80,7 +87,7 @@ class TargetStream:
 
     def _index(self) -> Iterator[tuple[Any, Position]]:
         loader = self.loader
-        if self._torch_only and loader.batch_sampler is not None:
+        if self._is_indexing:
             # One indexing operation, where a loader would take each row apart and stack them again.
             for rows, position in self._deal_indices():
                 index = torch.as_tensor(rows)

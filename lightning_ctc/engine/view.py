@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_ctc.functional._tensors import TINY
-from lightning_ctc.tap.graph import plain
 
 #: Larger inputs are averaged down to this many values, and the view has at most this many axes.
 MOST_VALUES, WIDTH = 4096, 48
@@ -20,7 +19,7 @@ def raw_rows(inputs: Tensor | None) -> Tensor | None:
     """``(rows, values)`` on the CPU. Integers other than bytes are taken for token ids, which have no geometry."""
     if inputs is None or inputs.ndim < 2 or not (inputs.is_floating_point() or inputs.dtype == torch.uint8):
         return None
-    rows = plain(inputs.detach())
+    rows = inputs.detach()
     if math.prod(rows.shape[1:]) > MOST_VALUES and rows.ndim == 4 and rows.shape[1] <= 4:
         side = math.isqrt(MOST_VALUES // rows.shape[1])
         rows = F.adaptive_avg_pool2d(rows.float(), (min(side, rows.shape[2]), min(side, rows.shape[3])))

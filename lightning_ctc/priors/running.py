@@ -20,6 +20,7 @@ from lightning_ctc.priors.rlls import RLLS
 
 ESTIMATORS: dict[str, type[PriorEstimator]] = {"mmd": KernelQP, "bbse": BBSE, "rlls": RLLS, "mlls": MLLS}
 TRAINING_DECAY = 0.98
+_YES = torch.tensor(True, device="cpu")
 #: Estimators hold classes x classes matrices.
 MOST_CLASSES = 5000
 #: An estimate is distrusted when its margins sum to more than this; the largest possible L1 error is 2.
@@ -80,7 +81,7 @@ class RunningPrior(FullPrecisionModule):
 
     def accepts(self, labels: Tensor) -> Tensor:
         """Labels that are free to read were checked as they came."""
-        return torch.tensor(True) if is_free_to_read(labels) else labels_are_valid(labels, len(self.class_rows))
+        return _YES if is_free_to_read(labels) else labels_are_valid(labels, len(self.class_rows))
 
     def weighed(self, classes: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """``Context.classes``, and each row's weight if those do not sum to 1 or 0."""

@@ -103,7 +103,11 @@ class FirstStep:
         flat = {layer.name for layer in layers if is_flat(layer.output)}
         wide = {layer.name for layer in layers if _could_predict(layer.output, usual)}
         classifying = fed_by(call for call in supervised if call.criterion.as_logits is not None)
-        names = [name for name in names if name in flat] or names
+        # A segmentation may have a classifier on the side, whose labels are made from the masks.
+        has_masks = isinstance(usual, Tensor) and usual.ndim > 2
+        dense = [name for name in names if name not in flat and (has_masks or "segmentation_head" in name)]
+        dense = [name for name in dense if self._has_positions(name, layers, supervised)]
+        names = dense or [name for name in names if name in flat] or names
         names = [name for name in names if name in wide or name in classifying] or names
         tie_breakers = [classifying.__contains__, FUNCTION.__ne__, wide.__contains__]
         if all(self._has_positions(name, layers, supervised) for name in names):

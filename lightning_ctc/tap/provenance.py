@@ -39,12 +39,12 @@ class Provenance(PausableMode):
     def start_from(self, batch: Any) -> None:
         for path, entry in entries(batch):
             if isinstance(entry, Tensor):
-                self._origins[entry] = frozenset({path})
+                self._set(entry, frozenset({path}))
             else:
                 self.escaped.add(path)
 
     def of(self, value: Any) -> Origins:
-        return frozenset().union(*(self._origins.get(x, ()) for x in _flat(value)))
+        return frozenset().union(*(self._origins.get(x) or self._origins.get(_beneath(x), ()) for x in _flat(value)))
 
     def pass_on(self, origins: Origins, result: Any) -> None:
         """For code that cannot be seen into. What is already known of a result stands."""
@@ -80,7 +80,19 @@ class Provenance(PausableMode):
             self._written.update(map(_address, written))
             changed += written + [x._base for x in written if x._base is not None]
         for tensor in changed if origins else ():
-            self._origins[tensor] = origins | self.of(tensor)
+            self._set(tensor, origins | self.of(tensor))
+
+    def _set(self, tensor: Tensor, origins: Origins) -> None:
+        self._origins[tensor] = origins
+        if type(tensor) is not Tensor:
+            self._origins[_beneath(tensor)] = origins
+
+
+def _beneath(tensor: Tensor) -> Tensor:
+    """No mode sees ``as_subclass``, by which MONAI's tensors change their type. It gives a view of the whole."""
+    with torch._C.DisableTorchFunction():
+        base = tensor._base
+        return base if base is not None and base.shape == tensor.shape else tensor
 
 
 def _flat(value: Any) -> Iterator[Tensor]:

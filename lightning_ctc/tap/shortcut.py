@@ -42,8 +42,15 @@ class Shortcut:
         if len(shares) != 1 or site.loss != 0 or not self._plan.is_aligned:
             return None
         call, (own, other, layers) = source.losses[0], shares[0]
-        if call.prediction is not own or own._version or call.layers_before != len(layers):
+        if not _is_all_of(call.prediction, own, other) or own._version or call.layers_before != len(layers):
             return None
         recording = Recording()
         recording.layers, recording.losses = layers, [dataclasses.replace(call, prediction=other)]
         return recording
+
+
+def _is_all_of(prediction: Tensor, own: Any, other: Any) -> bool:
+    """A slice that keeps every row of the source's would keep as many of the target's."""
+    if prediction is own or prediction._base is not own:
+        return prediction is own
+    return prediction.shape == own.shape == other.shape and prediction.stride() == own.stride()

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_ctc._batches import Path, cloned, describe, entries, map_entries, spelled
 from lightning_ctc.data.layout import LaidOut, lay_out, with_other_values
 from lightning_ctc.tap.explore import labels_reach_head_error
+from lightning_ctc.tap.graph import plain
 from lightning_ctc.tap.masks import Mask, source_mask, target_mask
 from lightning_ctc.tap.plan import Plan, Site
 from lightning_ctc.tap.provenance import Provenance
@@ -59,7 +60,7 @@ class TargetBatches:
         """The largest, as its loader gave it."""
         batch = self.source if of_source else self._laid_out(plan.withheld)[0]
         inputs = [x for path, x in entries(batch) if path in plan.inputs and isinstance(x, Tensor)]
-        return max(inputs, key=Tensor.numel, default=None)
+        return max(map(plain, inputs), key=Tensor.numel, default=None)
 
     def for_step(self, plan: Plan) -> Maker:
         return self._maker(plan.withheld, plan.inputs)

@@ -47,6 +47,9 @@ class GridTask(Task):
             return Domain(features, logits), None
         labels = _at(seen.labels, where, grid)
         labels = _without_void(labels, self.num_classes)
+        if labels.shape[1] == 1 and labels.is_floating_point() and self.num_classes > 2:
+            # MONAI keeps class numbers as floats. A fraction becomes a class that is out of range.
+            labels = labels.long().where(labels == labels.round(), self.num_classes)
         labels = self.encode(labels if self.multilabel or labels.shape[1] == 1 else labels.clamp_min(0))
         return Domain(features, logits, labels), torch.ones(
             len(logits), device=logits.device

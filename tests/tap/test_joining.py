@@ -128,3 +128,9 @@ def test_the_targets_passes_are_spared_only_where_the_step_does_nothing_to_its_r
     _, target = seen(model, target=(30 * XT,))[-1]
     assert_close(target.logits, model.net(torch.cat([change(X.clone()), change(30 * XT)]))[12:])
     assert calls.count(2) == 1 + passes
+
+
+def test_a_slice_that_keeps_the_sources_rows_still_cuts_a_larger_target():
+    model = Stepping(lambda self, batch: F.cross_entropy(self.net(batch[0])[:10], batch[1][:10]), net=block(6))
+    model.net.append(nn.Linear(8, 3))
+    assert [len(domain.logits) for domain in seen(model, (XT, torch.arange(10) % 3), (X,))[-1]] == [10, 10]

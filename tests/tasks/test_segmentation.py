@@ -95,6 +95,18 @@ def test_the_logits_take_in_a_skip_connection_but_no_softmax(ending):
         assert_close(target.logits, as_rows(model.net[0](XT)))
 
 
+def test_class_numbers_may_be_floats_and_a_classifier_on_the_side_is_not_the_head():
+    def step(self, batch):
+        features, labels = self.net[:3](batch[0]), batch[1][:, 0].long()
+        aside = F.cross_entropy(self.fc(features.mean((2, 3))), labels.amax((1, 2)))
+        return hand_written(self.net[3](features), labels) + F.cross_entropy(self.net[3](features), labels) + aside
+
+    model = Stepping(step, net=pixel_net(), fc=nn.Linear(6, 3))
+    assert seen(model, (X, Y[:, None].float()), (XT,))[-1][0].labels.equal(Y.flatten())
+    model = Stepping(lambda self, batch: hand_written(self.net(batch[0]), batch[1].long()), net=pixel_net())
+    assert seen(model, (X, Y.float()), (XT,))[-1][0].labels.equal(Y.flatten())
+
+
 def test_voxels_and_one_hot_masks():
     x, y = X.view(3, 2, 3, 8, 8).transpose(1, 2), F.one_hot(Y.view(3, 2, 8, 8)).movedim(4, 1).float()
     model = Stepping(lambda self, batch: dice(self.net(batch[0]).softmax(1), batch[1]), net=nn.Conv3d(3, 3, 1))
@@ -182,7 +194,7 @@ def monai_unet():
     from monai.networks.nets import UNet
 
     net, loss = UNet(2, 3, 3, (4, 8), (2,), num_res_units=2), DiceLoss(to_onehot_y=True, softmax=True)
-    return net, lambda z, y: loss(z, y[:, None]), "net.model.2.1.conv.unit0.conv"
+    return net, lambda z, y: loss(z, y[:, None].float()), "net.model.2.1.conv.unit0.conv"
 
 
 @pytest.mark.parametrize("make", [deeplab, smp_unet, monai_unet])
@@ -221,3 +233,14 @@ def test_a_flip_inside_the_step_is_followed_or_refused():
     assert seen(flipping(F.cross_entropy), (X, Y), (XT,))[-1][0].labels.equal(Y.flip(-1).flatten())
     with pytest.raises(ValueError, match="flips or reorders"):
         seen(flipping(hand_written), (X, Y), (XT,))
+
+
+def test_monais_tensors_are_followed_to_the_head():
+    from monai.data import MetaTensor
+
+    def step(self, batch):
+        return F.cross_entropy(self.net(batch["image"] + batch["scan"]), batch["label"])
+
+    source = {"image": MetaTensor(X), "scan": MetaTensor(X + 1), "label": MetaTensor(Y)}
+    with pytest.raises(ValueError, match=r"batch\['scan'\], which the target's batches lack"):
+        seen(Stepping(step, net=pixel_net()), source, {"image": MetaTensor(XT)})
