@@ -197,8 +197,10 @@ def peak_bytes(work: Work, device: str) -> int:
 def scaling(options: argparse.Namespace) -> None:
     rows = options.rows[0]
     shapes = [(rows, 256, 10), (10 * rows, 256, 10), (100 * rows, 256, 10), (rows, 2560, 10), (rows, 256, 100)]
+    shapes += [(rows, 2048, classes) for classes in options.classes]
+    shapes += [(32 * rows, 2048, classes) for classes in options.classes[-1:]]
     for name, make in (("CIC", CIC), ("CDAN with BBSE", lambda **sizes: CDAN(estimator="bbse", **sizes))):
-        for shape in shapes + [(rows, 2048, classes) for classes in options.classes]:
+        for shape in shapes:
             work = loss_call(make, *shape, options.device)
             megabytes, start = peak_bytes(work, options.device) / 1e6, now(options.device)
             calls = work()

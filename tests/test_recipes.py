@@ -125,6 +125,38 @@ def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs_for_compare(run, mo
     output = run("compare_benchmark.py", ".", "--logits=logits", "--families=heart", "--methods=defaults")
     assert min(numbers(r"covered +([\d.]+)%", output)) >= 75
     assert numbers(r"width ([\d.]+)", output)[0] < numbers(r"random rows ([\d.]+)", output)[0]
+    output = run("uses_benchmark.py", ".", "trained", "labelled", "--logits=logits", "--families=heart")
+    trained, labelled = (list(map(float, line.split()[1:])) for line in output.splitlines() if line.startswith("mean"))
+    assert trained[2] > trained[0] + 3 and labelled[3] > labelled[0] + 3
+
+
+def test_the_segmentation_recipe(run):
+    from PIL import Image
+
+    for name, scale in (("one", 1.0), ("other", 0.3)):
+        mask = np.kron(np.random.default_rng(0).uniform(size=(12, 12)) < 0.2, np.ones((16, 16)))
+        for folder, values in (("x", scale * (60 + 120 * mask)), ("y", 255 * mask)):
+            Path(name, folder).mkdir(parents=True)
+            Image.fromarray(values.astype(np.uint8)).save(f"{name}/{folder}/1.png")
+    output = run("segmentation.py", "one/x", "one/y", "other/x", "other/y", "--steps=30", "--report=report.html")
+    before, after = numbers(r"Dice ([\d.]+)", output)
+    assert after > max(90, before + 20) and "Target pictures" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_the_tagging_and_multilabel_recipes(run):
+    words = "1\tDogs\t_\tNOUN\n2-3\tcannot\t_\t_\n2\tcan\t_\tAUX\n3\tnot\t_\tPART\n"
+    blocks = [f"# sent_id = {genre}-{index}\n{words}" for genre in ("email", "weblog") for index in range(4)]
+    Path("ewt.conllu").write_text("\n".join(blocks), encoding="utf-8")
+    assert numbers(r"accuracy ([\d.]+)", run("tagging.py", "ewt.conllu", "email", "weblog", "--steps=9")) == [100, 100]
+
+    labels = np.random.default_rng(0).uniform(size=(80, 19)) < 0.3
+    rows = np.concatenate([labels + np.arange(80)[:, None] % 2, np.arange(80)[:, None] % 2, labels], 1)
+    names = [*(f"x{index}" for index in range(19)), "location", *(f"'bird {index}'" for index in range(19))]
+    np.savetxt(
+        "birds.arff", rows, "%d", ",", header="".join(f"@attribute {x} numeric\n" for x in names) + "@data", comments=""
+    )
+    before, after = numbers(r"precision ([\d.]+)", run("multilabel.py", "birds.arff", "--steps=40"))
+    assert after > before + 5
 
 
 def test_the_papers_experiments(run):
@@ -148,7 +180,7 @@ def test_the_speed_benchmark(run, monkeypatch):
     sizes = ["--rows=2", "--classes=12", "--seconds=0", "--backbone=test_resnet", "--image_size=32", "--steps=3"]
     output = run("speed.py", "mmd", "step", "scaling", *sizes)
     assert min(numbers(r"ours ([\d.]+) ms", output)) > 0 and "floor" in output
-    assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 12
+    assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 14
 
 
 def test_the_peak_of_memory_is_read_before_the_other_parts_run(run, monkeypatch):

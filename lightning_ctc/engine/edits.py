@@ -36,7 +36,9 @@ class Weights:
     def _tensors(self) -> dict[str, Tensor]:
         norms = {id(x) for x in RunningStatistics(self._model).buffers()}
         statistics = {name: x for name, x in self._model.named_buffers() if id(x) in norms}
-        return {name: x for name, x in self._model.named_parameters() if not nn.parameter.is_lazy(x)} | statistics
+        return {
+            name: x for name, x in self._model.named_parameters() if x.requires_grad and not nn.parameter.is_lazy(x)
+        } | statistics
 
 
 class Edits:
@@ -122,7 +124,8 @@ class Edits:
             patches.undo()
         average_over_ranks([x for x in buffers.values() if x.is_floating_point()])
         self.ending["replaced"] |= {name: (before[name], read(x)) for name, x in buffers.items()}
-        if not all(x.isfinite().all() for x in buffers.values()):
+        has_changed = not all(first.equal(last) for first, last in self.ending["replaced"].values())
+        if not has_changed or not all(x.isfinite().all() for x in buffers.values()):
             self.undo_replacements()
         return bool(self.ending["replaced"])
 

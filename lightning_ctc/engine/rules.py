@@ -184,9 +184,9 @@ def losses_for_shares(task: Task) -> list[AdaptationLoss]:
     return [] if task.matches_counts else [Entropy()]
 
 
-def labelled_weight(found: Diagnosis | None) -> float:
+def labelled_weight(found: Diagnosis | None, task: Task) -> float:
     """Of the user's loss on labelled target rows, beside 1 for the source's."""
-    return 0.02 if found is not None and found.action == "correct" else 0.5
+    return 0.02 if task.has_one_class and found is not None and found.action == "correct" else 0.5
 
 
 def _under_a_shift(evidence: str, cut: float, classes: int, *, has_batch_norm: bool) -> Diagnosis:

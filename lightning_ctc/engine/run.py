@@ -130,7 +130,7 @@ class Run:
                 outcome = self._evaluate(task, rows, progress, mixed)
             if self._labelled is not None and (own := self._labelled.loss(self.tap)) is not None:
                 outcome = outcome.plus(
-                    "labelled_target", plain(own).mean(), rules.labelled_weight(self.pilot.diagnosis)
+                    "labelled_target", plain(own).mean(), rules.labelled_weight(self.pilot.diagnosis, task)
                 )
             self._faults.add(outcome.checks, outcome.terms)
             if is_free_to_read(rows.source.features) or self._steps % CHECK_PERIOD == 0:

@@ -56,7 +56,7 @@ class ShareEnding:
         if given is None:
             return rules.without_correction(found, "prior=None"), None
         offsets = self._offsets(
-            logits, shares, None if recipe.estimator else self._columns(given[None], are_logits=False)[0]
+            logits, shares, None if recipe.reestimates else self._columns(given[None], are_logits=False)[0]
         )
         return found, None if self.edits.move_logits(offsets, self.task) else NO_BIAS
 

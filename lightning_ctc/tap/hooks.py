@@ -41,10 +41,10 @@ class Hooks:
         self.wanted: list[str] | None = None
         self._patches = Patches()
 
-    def record_layers(self, model: nn.Module, names: Iterable[str], *, copies: bool = True) -> None:
-        """With ``copies``, the step gets a copy of each output, which it may change in place."""
+    def record_layers(self, model: nn.Module, names: Iterable[str], *, most_copied: int | None = None) -> None:
+        """The step gets a copy of each output of up to ``most_copied`` values, which it may change in place."""
         for name in names:
-            self._patches.wrap_forward(model.get_submodule(name), self._recorded, name, copies)
+            self._patches.wrap_forward(model.get_submodule(name), self._recorded, name, most_copied)
 
     def surround(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
@@ -54,13 +54,14 @@ class Hooks:
         self._patches.undo()
         self.recording, self.gate, self.wanted = Recording(), unchanged, None
 
-    def _recorded(self, forward: Callable[..., Any], name: str, copies: bool) -> Callable[..., Any]:
+    def _recorded(self, forward: Callable[..., Any], name: str, most_copied: int | None) -> Callable[..., Any]:
         # A head often lies inside a compiled network, so this uses only what torch.compile can trace.
         def recorded_forward(*args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
             if self.wanted is not None and name not in self.wanted:
                 return output
-            passed_on = output.clone() if copies and isinstance(output, Tensor) else output
+            is_copied = isinstance(output, Tensor) and (most_copied is None or output.numel() <= most_copied)
+            passed_on = output.clone() if is_copied else output
             first = args[0] if args else next(iter(kwargs.values()), None)
             self.recording.layers.append(LayerCall(name, first, output, passed_on))
             return passed_on

@@ -10,12 +10,20 @@ from torch import Tensor, nn
 from lightning_ctc._batches import cloned, entries, map_entries, tensors
 from lightning_ctc._isolation import in_eval_mode
 from lightning_ctc.tap.normalization import is_norm
-from lightning_ctc.tap.recording import Recording, Stop, Until
+from lightning_ctc.tap.recording import LayerCall, Recording, Stop, Until
 from lightning_ctc.tap.snapshot import Snapshot
 from lightning_ctc.tap.target_pass import TargetPasses
 
 #: This many random draws must leave the source's rows independent of the target's.
 TRIALS = 4
+
+
+class _LastLayer(list[LayerCall]):
+    """Keeps the latest layer, not the modules around it. Every layer's output would take as much as a step does."""
+
+    def append(self, call: LayerCall) -> None:
+        if not self or not f".{self[0].name}".startswith(f".{call.name}." if call.name else "."):
+            self[:] = [call]
 
 
 def keeps_rows_apart(
@@ -28,10 +36,11 @@ def keeps_rows_apart(
 
     def call(arguments: Any) -> list[Tensor]:
         recording = Recording(Until(losses=1))
+        recording.layers = _LastLayer()
         with passes.recorded_by(recording), recording.running():
             output = forward(*cloned(arguments[0]), **cloned(arguments[1]))
         # The last layer may be the head, whose rows are read too.
-        results = [output, *(x.output for x in [x for x in recording.layers if x.output is not x.passed_on][-1:])]
+        results = [output, *(layer.output for layer in recording.layers)]
         return tensors(results) if is_rows(results, len(tensors(results)[0])) else []
 
     with passes.isolated(), torch.no_grad(), warnings.catch_warnings():

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lightning_ctc._batches import Path, entries
 from lightning_ctc.data.layout import with_other_values
 from lightning_ctc.tap.graph import plain
+from lightning_ctc.tasks.base import Seen
 
 Mask = Callable[[Any], Tensor] | None
 
@@ -39,6 +41,14 @@ def source_mask(given: Mask, source: Any, target: Any, labels: Collection[Path])
     # In a tuple, the target's mask may lie where the source's labels do.
     reads_labels = not other.isdisjoint(labels) and not mask.equal(_called(given, with_other_values(source, labels)))
     return attention_mask(source) if reads_labels else mask
+
+
+def warn_of_padding(source: Seen, target: Seen) -> None:
+    if source.logits.ndim == 3 and target.mask is None and source.labels is not None and source.labels.lt(0).any():
+        rank_zero_warn(
+            "The source has tokens without a label, but the target has no `attention_mask`, so all of its positions"
+            f" count. If some are padding, pass {PASS_MASK}."
+        )
 
 
 def _called(given: Callable[[Any], Tensor], batch: Any) -> Tensor:

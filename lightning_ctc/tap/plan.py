@@ -8,7 +8,9 @@ from torch import Tensor
 
 from lightning_ctc._batches import Path, entries
 from lightning_ctc.tap.graph import Upstream
+from lightning_ctc.tap.normalization import POLICIES
 from lightning_ctc.tap.recording import FUNCTION, LayerCall, LossCall, Recording, Until
+from lightning_ctc.tasks.base import Seen
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,16 @@ class Site(NamedTuple):
     @property
     def _last(self) -> tuple[str, int]:
         return self.around or (self.head, self.head_calls[-1])
+
+
+def describe(plan: Plan, source: Seen, policy: str | None) -> str:
+    """``policy`` is ``None`` for a model without BatchNorm."""
+    logits = "the logits that the loss gets" if plan.logits_from_loss else "its output as the logits"
+    if plan.grid is not None:
+        layer = "its output" if plan.grid.layer is None else f"the output of {plan.grid.layer or 'the model'!r}"
+        logits = f"{layer} as the logits at each position"
+    norm = "no BatchNorm" if policy is None else f"batch_norm={policy!r}: {POLICIES[policy]}"
+    return f"DomainAdaptation: head {plan.head!r}, {source.features.shape[1]} features, {logits}; {norm}."
 
 
 def locate(plan: Plan, recording: Recording, loss: Tensor) -> Site | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from lightning_ctc._batches import entries, map_entries
 from lightning_ctc.tap.census import Census
@@ -17,12 +18,13 @@ from lightning_ctc.tap.head import around_convolutions, candidates
 from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
 from lightning_ctc.tap.joining import Joiner, Position
 from lightning_ctc.tap.labels import PASS_LABELS, read_labels, weigh_rows
-from lightning_ctc.tap.masks import PASS_MASK, attention_mask
+from lightning_ctc.tap.masks import attention_mask, warn_of_padding
 from lightning_ctc.tap.normalization import POLICIES, RunningStatistics, Saved, noisy_layers
-from lightning_ctc.tap.plan import Overrides, Plan, Site, locate
+from lightning_ctc.tap.plan import Overrides, Plan, Site, describe, locate
 from lightning_ctc.tap.reader import Reader
 from lightning_ctc.tap.recording import FUNCTION, CallKey, Recording, Until
 from lightning_ctc.tap.shortcut import Shortcut
+from lightning_ctc.tap.snapshot import MOST_COPIED
 from lightning_ctc.tap.survey import Surveyor
 from lightning_ctc.tap.target_batches import Maker, TargetBatches
 from lightning_ctc.tap.target_pass import PASS_FORWARD, Host, RefusedError, TargetPasses
@@ -245,9 +247,12 @@ class Tap:
             hooks.record_layers(self.model, self.overrides.layers(self.plan.layers))
         else:
             names = self.overrides.layers(candidates(self.model) if head is None else [head])
-            hooks.record_layers(self.model, names)
+            convolutions = [x for x in names if head is None and isinstance(self.model.get_submodule(x), _ConvNd)]
+            hooks.record_layers(self.model, [name for name in names if name not in convolutions])
+            # Copies of every feature map would double the step's memory.
+            hooks.record_layers(self.model, convolutions, most_copied=MOST_COPIED)
             around = [x for x in around_convolutions(self.model) if head is None or f".{head}".startswith(f".{x}")]
-            hooks.record_layers(self.model, [name for name in around if name not in names], copies=False)
+            hooks.record_layers(self.model, [name for name in around if name not in names], most_copied=0)
         hooks.recording, hooks.gate = recording, unchanged
         joins = self._is_joint and self.overrides.forward is None
         if joins:
@@ -343,7 +348,7 @@ class Tap:
         return reader.read(recording, site)
 
     def _adopt(self, reader: Reader, site: Site, census: Census, source: Seen, target: Seen) -> None:
-        own, plan, width = self._source_pass, reader.plan, source.features.shape[1]
+        own, plan = self._source_pass, reader.plan
         if self.overrides.forward is None:
             run = partial(self._run_target, reader, site, gate=unchanged, in_eval=self.statistics.layers)
             self._batches.check_unfollowed(plan, census.provenance, run)
@@ -360,18 +365,9 @@ class Tap:
             device=own.device,
             precision=self._host.precision,
         )
-        assert source.labels is not None
-        norm = f"batch_norm={self.policy!r}: {POLICIES[self.policy]}" if self.statistics.layers else "no BatchNorm"
-        logits = "the logits that the loss gets" if plan.logits_from_loss else "its output as the logits"
-        if plan.grid is not None:
-            layer = "its output" if plan.grid.layer is None else f"the output of {plan.grid.layer or 'the model'!r}"
-            logits = f"{layer} as the logits at each position"
-        description = f"DomainAdaptation: head {plan.head!r}, {width} features, {logits}; {norm}."
-        if not self._description and source.logits.ndim == 3 and target.mask is None and source.labels.lt(0).any():
-            rank_zero_warn(
-                "The source has tokens without a label, but the target has no `attention_mask`, so all of its"
-                f" positions count. If some are padding, pass {PASS_MASK}."
-            )
+        if not self._description:
+            warn_of_padding(source, target)
+        description = describe(plan, source, self.policy if self.statistics.layers else None)
         if description != self._description:
             self._description = description
             rank_zero_info(description)
