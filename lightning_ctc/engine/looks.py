@@ -18,7 +18,7 @@ from lightning_ctc.functional._labels import as_class_logits, memberships
 from lightning_ctc.tap.tap import Tap
 from lightning_ctc.tasks.base import Draw, Seen, Task
 
-#: A source that cannot be read a second time lends its first batches, until they hold this many rows.
+#: A source that cannot be read a second time lends its first batches, until they hold this many samples.
 KEPT_ROWS = 512
 #: A look at pixels or tokens passes about this many through the model, in a number of samples within these limits.
 MOST_POSITIONS, FEWEST_GRIDS, MOST_GRIDS = 2**24, 32, 2048
@@ -50,11 +50,11 @@ class Looks:
     def __init__(self, tap: Tap, source: Callable[[], Any], target: Callable[[], DataLoader[Any]], seed: int) -> None:
         self._tap, self._source, self._target, self._seed = tap, source, target, seed
         self._kept: list[Any] = []
-        self._kept_rows, self._positions = 0, 1
+        self._kept_samples, self._positions = 0, 1
 
     @property
     def has_enough_source(self) -> bool:
-        return is_indexed(self._source()) or self._kept_rows >= KEPT_ROWS
+        return is_indexed(self._source()) or self._kept_samples >= min(KEPT_ROWS, _grids(self._positions))
 
     @property
     def source_rows(self) -> float:
@@ -71,9 +71,9 @@ class Looks:
         if not self.has_enough_source:
             self._kept.append(cloned(source_batch))
 
-    def count(self, global_rows: int, positions: int) -> None:
-        """Of one step: the source's rows, and the positions in one of its samples."""
-        self._kept_rows, self._positions = self._kept_rows + global_rows, positions
+    def count(self, global_samples: int, positions: int) -> None:
+        """Of one step: the source's samples, and the positions in one of them."""
+        self._kept_samples, self._positions = self._kept_samples + global_samples, positions
 
     def source(self, task: Task, rows: int, *, features: bool = True, inputs: bool = False) -> Look | None:
         """Rows that have no class are left out."""
@@ -108,8 +108,7 @@ class Looks:
         """How many samples give that many rows, and how."""
         if not task.has_positions:
             return rows, Draw(1, self._seed)
-        positions = max(gather_objects(self._positions))
-        samples = min(max(MOST_POSITIONS // positions, FEWEST_GRIDS), MOST_GRIDS)
+        samples = _grids(max(gather_objects(self._positions)))
         return samples, Draw(math.ceil(rows / min(samples, available)), self._seed, by_class=False)
 
     def _sample(self, loader: DataLoader[Any], rows: int, *, is_shared: bool) -> Iterable[Any]:
@@ -150,6 +149,10 @@ class Looks:
         whole = whole._replace(logits=whole.logits.clamp_min(-1e4))
         is_finite = torch.cat(whole[:3], 1).isfinite().all(1)
         return whole.only(is_finite) if is_finite.any() else None
+
+
+def _grids(positions: int) -> int:
+    return min(max(MOST_POSITIONS // positions, FEWEST_GRIDS), MOST_GRIDS)
 
 
 def _as_look(seen: Seen, raw: Tensor | None, task: Task, draw: Draw, features: bool) -> Look:

@@ -15,7 +15,7 @@ from lightning_ctc._isolation import derive_seed, seeded
 from lightning_ctc._sharding import own_type, stored
 from lightning_ctc.data.stream import TargetStream
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.distributed import copy_from_rank_zero
+from lightning_ctc.distributed import copy_from_rank_zero, world_size
 from lightning_ctc.domain import Domain
 from lightning_ctc.engine import rules
 from lightning_ctc.engine.checkpoint import RunState
@@ -136,7 +136,8 @@ class Run:
             if is_free_to_read(rows.source.features) or self._steps % CHECK_PERIOD == 0:
                 self.check()
             assert self.learner is not None
-            self._looks.count(len(rows.source.features), math.prod(domains[1].logits.shape[2:]))
+            samples = world_size() * len(domains[0].logits) if task.has_positions else len(rows.source.features)
+            self._looks.count(samples, math.prod(domains[1].logits.shape[2:]))
             with no_autocast(self._device):
                 self.pilot.decide(self.learner, task, progress, mixed)
             terms = {"task_loss": plain(task_loss.detach()).float().mean()} | outcome.terms
