@@ -124,17 +124,20 @@ def before_shares() -> Diagnosis:
     return Diagnosis(shift="unknown", action="wait", reason=reason)
 
 
-def for_shares(is_balance: bool, is_normalized: bool, measured: int, shares: int) -> Diagnosis:
-    corrected = "the head's bias is moved so that the model predicts the target's shares."
+def for_shares(assumed: float, *, is_balance: bool, is_normalized: bool, is_moved: bool) -> Diagnosis:
+    """``assumed`` is the part of the shares that could not be measured."""
+    bias = "moved so that the model predicts the target's shares" if is_moved else "left as it is"
     if is_balance:
-        reason = f"No shift of the inputs was found: another class balance explains the target's logits. So {corrected}"
-        return Diagnosis(shift="balance", action="correct", reason=reason)
-    reason = "The inputs differ: no class balance explains the target's logits. So "
-    reason += f"BatchNorm takes the target's statistics, and {corrected}" if is_normalized else corrected
-    if measured < shares:
-        which = f"{shares - measured} of the {shares} shares" if measured else "the shares"
+        reason = "No shift of the inputs was found: another class balance explains the target's logits. So "
+    else:
+        reason = "The inputs differ: no class balance explains the target's logits. So "
+    reason += "BatchNorm takes the target's statistics, and " if is_normalized else ""
+    reason += f"the head's bias is {bias}."
+    if assumed:
+        which = "the shares" if assumed == 1 else f"{assumed:.0%} of the shares"
         reason += f" No change in {which} could be told from that shift, so the source's were assumed."
-    return Diagnosis(shift="inputs", action="normalize" if is_normalized else "correct", reason=reason)
+    shift, action = "balance" if is_balance else "inputs", "normalize" if is_normalized else "correct"
+    return Diagnosis(shift=shift, action=action, reason=reason)
 
 
 def for_shares_without_source(is_normalized: bool) -> Diagnosis:

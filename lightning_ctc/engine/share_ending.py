@@ -49,15 +49,20 @@ class ShareEnding:
         logits = self._columns(target.logits)
         if recipe.reestimates:
             self._report(shares.prior, shares.bounds(source, logits, target.samples))
-        found = rules.for_shares(is_balance, is_normalized, int(shares.is_measured.sum()), len(shares.prior))
+        known = None if recipe.reestimates or given is None else self._columns(given[None], are_logits=False)[0]
+        offsets = self._offsets(logits, shares, known)
+        assumed = 0 if known is not None else int((~shares.is_measured).sum())
+        found = rules.for_shares(
+            assumed / len(shares.prior),
+            is_balance=is_balance,
+            is_normalized=is_normalized,
+            is_moved=bool(offsets.any()),
+        )
         if not recipe.is_default:
             self.edits.undo_replacements()
             return rules.only_watching(found), None
         if given is None:
             return rules.without_correction(found, "prior=None"), None
-        offsets = self._offsets(
-            logits, shares, None if recipe.reestimates else self._columns(given[None], are_logits=False)[0]
-        )
         return found, None if self.edits.move_logits(offsets, self.task) else NO_BIAS
 
     def is_balance(self) -> bool:
