@@ -55,6 +55,9 @@ nav:
   - Tasks:
       - images.md
       - text.md
+      - segmentation.md
+      - tagging.md
+      - Multi-label: multilabel.md
       - linear.md
   - Reference:
       - api.md
