@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import lightning_ctc
+import lightning_ctc.app
 import lightning_ctc.linear
 from tests.helpers import ROOT
 
@@ -28,7 +29,7 @@ def describe(module):
             yield from describe(value)
         elif name in ("Context", "Diagnosis"):
             yield from (f"{path}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
-        elif name not in ("AdaptedModel", "Comparison"):  # Only the library builds them.
+        elif name not in ("AdaptedModel", "Comparison", "Predictor"):  # Only the library builds them.
             yield path + signature(value)
         if inspect.isclass(value):
             ours = {key for kind in value.__mro__ if kind.__module__.startswith("lightning_ctc") for key in vars(kind)}
@@ -85,7 +86,11 @@ def test_adding_a_keyword_binds_and_any_other_change_does_not():
 
 
 def test_nothing_is_public_by_accident():
-    found = {line.partition("(")[0] for module in (lightning_ctc, lightning_ctc.linear) for line in describe(module)}
+    found = {
+        line.partition("(")[0]
+        for module in (lightning_ctc, lightning_ctc.app, lightning_ctc.linear)
+        for line in describe(module)
+    }
     assert found == {line.partition("(")[0] for line in RELEASED}
 
 

@@ -46,6 +46,11 @@ class Options:
     unknown_classes: bool
     trained: Trained | None = None
 
+    @property
+    def stops_without_losses(self) -> bool:
+        """A trained model needs no more steps on its source alone."""
+        return self.trained is not None and self.labelled_target is None and self.reweight is not True
+
     def __post_init__(self) -> None:
         check_choice("reweight", self.reweight, ("auto", True, False))
         check_choice("batch_norm", self.batch_norm, ("auto", *POLICIES))

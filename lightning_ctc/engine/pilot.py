@@ -190,6 +190,7 @@ class Pilot:
         if action == "stand back":
             self._goes_back = self._first is not None
             outcome = rules.WENT_BACK if self._goes_back else rules.WENT_ON
+            outcome = rules.LEFT_AS_IT_WAS if self._options.stops_without_losses else outcome
             self.diagnosis = dataclasses.replace(self.diagnosis, reason=f"{self.diagnosis.reason} {outcome}")
             rank_zero_warn(f"DomainAdaptation: {self.diagnosis.reason}")
             learner.drop_losses()

@@ -43,6 +43,7 @@ MOST_ONE_SIDED = 0.2
 CHECKS_THAT_GO_BACK = 2
 
 WENT_BACK = "The weights from before it began were put back, and the rest of the run trains on the source alone."
+LEFT_AS_IT_WAS = "The model is left as it was."
 WENT_ON = (
     "The rest of the run trains on the source alone, which may not undo the harm: prefer a run without adaptation."
 )

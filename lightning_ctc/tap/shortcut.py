@@ -51,6 +51,6 @@ class Shortcut:
 
 def _is_all_of(prediction: Tensor, own: Any, other: Any) -> bool:
     """A slice that keeps every row of the source's would keep as many of the target's."""
-    if prediction is own or prediction._base is not own:
+    if not isinstance(own, Tensor) or prediction._base is not own:
         return prediction is own
     return prediction.shape == own.shape == other.shape and prediction.stride() == own.stride()

@@ -38,7 +38,7 @@ class TrainedAdaptation(DomainAdaptation):
         learner = self._fit.run.learner
         if learner is None or learner.recipe.losses or (learner.recipe.diagnoses and self.diagnosis is None):
             return
-        if self._options.labelled_target is None and not learner.recipe.reweight:
+        if self._options.stops_without_losses:
             assert self._first is not None
             self._first.put_back()
             trainer.should_stop = True
