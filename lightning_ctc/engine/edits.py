@@ -26,7 +26,7 @@ class Weights:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._values = {name: read(x) for name, x in self._tensors().items()}
+        self._values = {name: read(x) for name, x in self._tensors().items() if not nn.parameter.is_lazy(x)}
 
     def put_back(self) -> None:
         for name, tensor in self._tensors().items():
@@ -36,9 +36,7 @@ class Weights:
     def _tensors(self) -> dict[str, Tensor]:
         norms = {id(x) for x in RunningStatistics(self._model).buffers()}
         statistics = {name: x for name, x in self._model.named_buffers() if id(x) in norms}
-        return {
-            name: x for name, x in self._model.named_parameters() if x.requires_grad and not nn.parameter.is_lazy(x)
-        } | statistics
+        return {name: x for name, x in self._model.named_parameters() if x.requires_grad} | statistics
 
 
 class Edits:

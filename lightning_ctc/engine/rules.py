@@ -36,8 +36,8 @@ CHECKS, CHANCE = (0.25, 0.5, 0.75), 0.95
 LEAST_LEARNED = 0.8
 #: Without the source: the mean square of BatchNorm's moments that no balance explains, above which the inputs differ.
 MOST_MOMENTS = 0.008
-#: Above this one-sided distance, the target seems to hold rows of no known class.
-MOST_ONE_SIDED = 0.2
+#: Above this one-sided distance, the target seems to hold rows of no known class, given so many rows.
+MOST_ONE_SIDED, FEWEST_FOR_UNKNOWN = 0.2, 32
 
 #: After so many checks, too little of the run is left to start again.
 CHECKS_THAT_GO_BACK = 2
@@ -61,7 +61,9 @@ def first_look(source: Look, target: Look, *, has_batch_norm: bool, is_trained: 
     if residual <= MOST_RESIDUAL:
         reason = f"No shift of the inputs was found: {left}. {_CORRECTING}."
         return Diagnosis(shift="balance", action="correct", reason=reason, residual=residual), findings
-    findings["seems_unknown"] = one_sided_distance(source.features, target.features) > MOST_ONE_SIDED
+    # A small sample lacks known classes by chance.
+    is_enough = min(len(source.features), len(target.features)) >= max(FEWEST_FOR_UNKNOWN, 2 * classes)
+    findings["seems_unknown"] = is_enough and one_sided_distance(source.features, target.features) > MOST_ONE_SIDED
     found = _under_a_shift(f"The inputs differ: {left}.", cut, classes, has_batch_norm=has_batch_norm)
     if found.action != "correct" and 0 < source.inputs.shape[1] == target.inputs.shape[1]:
         view_cut = neighbor_cut(View.of(source.inputs)(source.inputs), labels)

@@ -92,7 +92,7 @@ def _beneath(tensor: Tensor) -> Tensor:
     """No mode sees ``as_subclass``, by which MONAI's tensors change their type. It gives a view of the whole."""
     with torch._C.DisableTorchFunction():
         base = tensor._base
-        return base if base is not None and base.shape == tensor.shape else tensor
+        return base if base is not None and base.size() == tensor.size() else tensor
 
 
 def _flat(value: Any) -> Iterator[Tensor]:

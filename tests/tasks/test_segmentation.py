@@ -99,7 +99,7 @@ def test_class_numbers_may_be_floats_and_a_classifier_on_the_side_is_not_the_hea
     def step(self, batch):
         features, labels = self.net[:3](batch[0]), batch[1][:, 0].long()
         aside = F.cross_entropy(self.fc(features.mean((2, 3))), labels.amax((1, 2)))
-        return hand_written(self.net[3](features), labels) + F.cross_entropy(self.net[3](features), labels) + aside
+        return F.cross_entropy(self.net[3](features), labels) + aside
 
     model = Stepping(step, net=pixel_net(), fc=nn.Linear(6, 3))
     assert seen(model, (X, Y[:, None].float()), (XT,))[-1][0].labels.equal(Y.flatten())
