@@ -1,5 +1,7 @@
 """Formulas on a model's predictions."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,11 @@ def neighbor_label_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors
 def ramp(progress: Tensor) -> Tensor:
     """``2 / (1 + exp(-10 p)) - 1``, which rises from 0 to nearly 1."""
     return torch.tanh(5 * progress)
+
+
+def delayed_ramp(done: float, delay: float) -> float:
+    """The same on the host, over the part of the run that follows ``delay``."""
+    return math.tanh(5 * max(0.0, done - delay) / (1 - delay))
 
 
 def information(mean_shares: Tensor, mean_entropy: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The default recipe's loss. It is not public."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,13 @@ from torch import Tensor
 
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._clusters import cluster_head
-from lightning_ctc.functional._predictions import balanced_votes, class_confusion, class_masses, directions
+from lightning_ctc.functional._predictions import (
+    balanced_votes,
+    class_confusion,
+    class_masses,
+    delayed_ramp,
+    directions,
+)
 from lightning_ctc.functional._tensors import every_nth
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import Context, host_progress, view_of
@@ -55,7 +60,7 @@ class Sharpening(AdaptationLoss):
         if self.confusion_delay is not None:
             terms["mcc"] = self._confusion(target.logits)
             if self.confusion_delay:
-                self._strengths["mcc"] = _ramp(done, self.confusion_delay)
+                self._strengths["mcc"] = delayed_ramp(done, self.confusion_delay)
         if done < min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START and self._filled:
             return terms
         features, shares = target.features.detach(), target.logits.softmax(1)
@@ -69,14 +74,14 @@ class Sharpening(AdaptationLoss):
             nearest = (rows[:, key] @ kept[:, key].T).topk(min(NEIGHBORS, len(kept)), sorted=False).indices
             votes = balanced_votes(kept[:, -classes:], self.balance)[nearest].mean(1)
             terms["neighbors"] = 1 - (shares * votes).sum() / len(shares)
-            self._strengths["neighbors"] = _ramp(done, self.neighbor_delay)
+            self._strengths["neighbors"] = delayed_ramp(done, self.neighbor_delay)
         if done > CLUSTER_DELAY and self._filled:
             if self._taught % REFIT_PERIOD == 0:
                 self._fit_clusters(self.rows[: self._filled, point], self.rows[: self._filled, -classes:])
             self._taught += 1
             taught = torch.addmm(self.intercepts, rows[:, point], self.coefficients).softmax(1)
             terms["clusters"] = (taught * target.logits.log_softmax(1).clamp_min(-1e4)).sum() / -len(shares)
-            self._strengths["clusters"] = CLUSTER_WEIGHT * _ramp(done, CLUSTER_DELAY)
+            self._strengths["clusters"] = CLUSTER_WEIGHT * delayed_ramp(done, CLUSTER_DELAY)
         rows = every_nth(rows, MEMORY)
         self.rows, self._filled = (
             torch.cat([rows, self.rows[: MEMORY - len(rows)]]),
@@ -109,7 +114,3 @@ class Sharpening(AdaptationLoss):
 
     def set_extra_state(self, state: Any) -> None:
         self._filled, self._taught = state.tolist()
-
-
-def _ramp(done: float, delay: float) -> float:
-    return math.tanh(5 * max(0.0, done - delay) / (1 - delay))

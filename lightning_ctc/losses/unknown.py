@@ -1,6 +1,5 @@
 """``unknown_classes=True`` during training: which target rows to set aside, and a loss that keeps them unsure."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._predictions import balanced_votes, directions
+from lightning_ctc.functional._predictions import balanced_votes, delayed_ramp, directions
 from lightning_ctc.functional._tensors import every_nth
 from lightning_ctc.functional._unknown import is_set_aside, log_distance
 
@@ -66,7 +65,7 @@ class UnknownRows(FullPrecisionModule):
         errors = F.cross_entropy(
             target.logits.clamp_min(-1e4), votes.argmax(1), label_smoothing=SMOOTHING, reduction="none"
         )
-        return aside, (aside * errors).mean(), WEIGHT * math.tanh(5 * max(0.0, done - DELAY) / (1 - DELAY))
+        return aside, (aside * errors).mean(), WEIGHT * delayed_ramp(done, DELAY)
 
     def get_extra_state(self) -> Any:
         return torch.tensor(self._filled)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
@@ -17,20 +18,19 @@ class TrainedAdaptation(DomainAdaptation):
         super().__init__(target, **options)
         self._options = dataclasses.replace(self._options, trained=trained)
         self._first: Weights | None = None
-        self._keeps_head: bool | None = None
+        self._held: list[nn.Module] | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._first = Weights(pl_module)
         super().on_train_start(trainer, pl_module)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        head = dict(pl_module.named_modules()).get(self._fit.run.head)
-        if head is not None and self._keeps_head is None:
+        if self._held is None and (head := dict(pl_module.named_modules()).get(self._fit.run.head)) is not None:
+            # The head holds what the classes are, so the features move to it, if anything else can move.
             own = set(head.parameters())
-            self._keeps_head = any(x.requires_grad and x not in own for x in pl_module.parameters())
-        # The head holds what the classes are, so the features move to it, if anything else can move.
-        if head is not None and self._keeps_head:
-            head.zero_grad()
+            self._held = [head] if any(x.requires_grad and x not in own for x in pl_module.parameters()) else []
+        for layer in self._held or ():
+            layer.zero_grad()
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
