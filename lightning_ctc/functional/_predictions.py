@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_ctc.functional._tensors import TINY, normalize
+from lightning_ctc.functional._tensors import TINY, normalize, top_columns, unit_rows
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -33,12 +33,18 @@ def class_confusion(masses: Tensor) -> Tensor:
 
 
 def directions(features: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(features - features.mean(0), dim=1)
+    return unit_rows(features - features.mean(0))
 
 
 def balanced_votes(votes: Tensor, balance: float) -> Tensor:
     """Each class's votes over its share of all votes, to the power ``balance``."""
     return normalize(votes / (normalize(votes.sum(0)) + 1e-3) ** balance)
+
+
+def nearest_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int) -> Tensor:
+    """Each query's mean vote among its most similar keys, none of which is empty."""
+    nearest = top_columns(queries.mm(keys.t()), neighbors)
+    return votes.index_select(0, nearest.flatten()).view(*nearest.shape, -1).mean(0)
 
 
 def neighbor_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int, balance: float) -> Tensor:

@@ -46,8 +46,6 @@ class AdaptationLoss(FullPrecisionModule):
     _ramps: bool = False
     #: The share of the run that passes before that ramp begins.
     delay: float = 0.0
-    #: For a loss whose terms have ramps of their own, what multiplies each. It may have none yet.
-    _strengths: dict[str, float] | None = None
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
 
@@ -194,18 +192,10 @@ class AdaptationLoss(FullPrecisionModule):
             raise ValueError(f"{name} needs class logits: pass `Domain(features, logits)`. It cannot do regression.")
         if self._needs_labels and source.labels is None:
             raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")
-        self._readings = {}
-        terms = self.compute(source, target, context)
-        if not terms and self._strengths is not None:
-            self.terms = {}
-            return None, self.terms
-        if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
-            raise TypeError(f"`{name}.compute` must return a dict of scalar tensors, but returned {terms!r}.")
-        self.terms = {key: term.detach() for key, term in {**terms, **self._readings}.items()}
-        strengths, (first, *others) = self._strengths or {}, terms
-        total = terms[first] * strengths[first] if first in strengths else terms[first]
-        for other in others:
-            total = total.add(terms[other], alpha=strengths.get(other, 1))
+        total, terms = self._summed(source, target, context)
+        self.terms = terms
+        if total is None:
+            return None, terms
         if self.training:
             # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
             self.calls = self.calls + 1
@@ -214,6 +204,17 @@ class AdaptationLoss(FullPrecisionModule):
         delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None
         strength = context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0)
         return total * self.weight * strength, self.terms
+
+    def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The sum of the terms, or ``None`` if there are none yet, and each of them detached."""
+        self._readings = {}
+        terms = self.compute(source, target, context)
+        if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
+            raise TypeError(
+                f"`{type(self).__name__}.compute` must return a dict of scalar tensors, but returned {terms!r}."
+            )
+        first, *others = terms.values()
+        return sum(others, first), {key: term.detach() for key, term in {**terms, **self._readings}.items()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         sizes = state_dict.get(prefix + "sizes")

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._clusters import cluster_head
-from lightning_ctc.functional._predictions import (
-    balanced_votes,
-    class_confusion,
-    class_masses,
-    delayed_ramp,
-    directions,
+from lightning_ctc.functional._predictions import balanced_votes, delayed_ramp, directions, nearest_votes
+from lightning_ctc.functional._sharpening import (
+    Term,
+    agreement_term,
+    confusion_term,
+    cross_entropy_term,
+    weighted_sum,
 )
 from lightning_ctc.functional._tensors import every_nth
 from lightning_ctc.losses.base import AdaptationLoss
@@ -54,48 +55,46 @@ class Sharpening(AdaptationLoss):
         # On the host, where they can be read without waiting for a GPU.
         self._filled = self._taught = 0
 
-    def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
+    def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
         assert target.logits is not None
-        done, terms, self._strengths = host_progress(context), {}, {}
+        terms = self._weighted_terms(target.features.detach(), target.logits.detach(), context)
+        total = weighted_sum(target.logits, list(terms.values())) if terms else None
+        return total, {name: term.value for name, (_, term) in terms.items()}
+
+    def _weighted_terms(self, features: Tensor, logits: Tensor, context: Context) -> dict[str, tuple[float, Term]]:
+        done, filled, terms = host_progress(context), self._filled, {}
         if self.confusion_delay is not None:
-            terms["mcc"] = self._confusion(target.logits)
-            if self.confusion_delay:
-                self._strengths["mcc"] = delayed_ramp(done, self.confusion_delay)
-        if done < min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START and self._filled:
+            weight = delayed_ramp(done, self.confusion_delay) if self.confusion_delay else 1.0
+            terms["mcc"] = weight, self._confusion(logits)
+        if done < min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START and filled:
             return terms
-        features, shares = target.features.detach(), target.logits.softmax(1)
+        memory, shares = self.rows, logits.softmax(1)
         view = view_of(context, self.view_width, features)
         # Its parts are the direction, the view, the features and the prediction.
-        rows = torch.cat([directions(features), view, features, shares.detach()], 1).nan_to_num_(0, 0, 0)
+        rows = torch.cat([directions(features), view, features, shares], 1).nan_to_num_(0, 0, 0)
         width, classes = features.shape[1], shares.shape[1]
         key, point = slice(width + self.view_width), slice(width, -classes)
-        if done > self.neighbor_delay and self._filled:
-            kept = self.rows[: min(self._filled, self.searched)]
-            nearest = (rows[:, key] @ kept[:, key].T).topk(min(NEIGHBORS, len(kept)), sorted=False).indices
-            votes = balanced_votes(kept[:, -classes:], self.balance)[nearest].mean(1)
-            terms["neighbors"] = 1 - (shares * votes).sum() / len(shares)
-            self._strengths["neighbors"] = delayed_ramp(done, self.neighbor_delay)
-        if done > CLUSTER_DELAY and self._filled:
+        if done > self.neighbor_delay and filled:
+            kept = min(filled, self.searched)
+            votes = balanced_votes(memory[:kept, -classes:], self.balance)
+            votes = nearest_votes(rows[:, key], memory[:kept, key], votes, min(NEIGHBORS, kept))
+            terms["neighbors"] = delayed_ramp(done, self.neighbor_delay), agreement_term(shares, votes)
+        if done > CLUSTER_DELAY and filled:
             if self._taught % REFIT_PERIOD == 0:
-                self._fit_clusters(self.rows[: self._filled, point], self.rows[: self._filled, -classes:])
+                self._fit_clusters(memory[:filled, point], memory[:filled, -classes:])
             self._taught += 1
             taught = torch.addmm(self.intercepts, rows[:, point], self.coefficients).softmax(1)
-            terms["clusters"] = (taught * target.logits.log_softmax(1).clamp_min(-1e4)).sum() / -len(shares)
-            self._strengths["clusters"] = CLUSTER_WEIGHT * delayed_ramp(done, CLUSTER_DELAY)
+            weight = CLUSTER_WEIGHT * delayed_ramp(done, CLUSTER_DELAY)
+            terms["clusters"] = weight, cross_entropy_term(shares, logits.log_softmax(1), taught)
         rows = every_nth(rows, MEMORY)
-        self.rows, self._filled = (
-            torch.cat([rows, self.rows[: MEMORY - len(rows)]]),
-            min(MEMORY, self._filled + len(rows)),
-        )
+        self.rows, self._filled = torch.cat([rows, memory[: MEMORY - len(rows)]]), min(MEMORY, filled + len(rows))
         return terms
 
-    def _confusion(self, logits: Tensor) -> Tensor:
-        masses = class_masses(logits, TEMPERATURE)
-        batch = masses.detach()
-        running = batch.lerp(self.masses, CARRIED_MASS) if self._filled else batch
-        self.masses = self.masses.where(running.isnan(), running)
-        # The value is the running matrix's; the gradient is as if this batch were all of it.
-        return class_confusion(masses + (running - batch))
+    def _confusion(self, logits: Tensor) -> Term:
+        earlier = self.masses
+        term, masses = confusion_term(logits, TEMPERATURE, earlier if self._filled else None, CARRIED_MASS)
+        self.masses = earlier.where(masses.isnan(), masses)
+        return term
 
     def _fit_clusters(self, points: Tensor, shares: Tensor) -> None:
         scales = torch.ones_like(points[0])

@@ -2,12 +2,15 @@
 
 import math
 
+import pytest
 import torch
 
 from lightning_ctc import MCC, NeighborAgreement
 from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.engine.view import View, raw_rows
 from lightning_ctc.functional._clusters import cluster_head
+from lightning_ctc.functional._predictions import class_confusion, class_masses, nearest_votes
+from lightning_ctc.functional._sharpening import agreement_term, confusion_term, cross_entropy_term, weighted_sum
 from tests.helpers import domains
 
 
@@ -21,6 +24,35 @@ def test_it_is_mcc_and_both_agreements():
     expected = expected + 0.3 * math.tanh(5 / 6) * torch.nn.functional.cross_entropy(second[1].logits, taught)
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, second[1].logits)[0] for x in (value, expected)))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_written_gradients_are_autograds(masked):
+    logits = 3 * torch.randn(20, 4, dtype=torch.float64)
+    if masked:
+        logits[:, 0] = logits[:5, 1] = -math.inf
+    votes, taught = torch.randn(2, 20, 4, dtype=torch.float64).softmax(2)
+    earlier = class_masses(logits.flip(0)[:10] / 2, 2.3)
+    shares, (confusion, masses) = logits.softmax(1), confusion_term(logits, 2.3, earlier, 0.9)
+    terms = [confusion, agreement_term(shares, votes), cross_entropy_term(shares, logits.log_softmax(1), taught)]
+
+    batch = class_masses(logits.requires_grad_(), 2.3)
+    expected = [
+        class_confusion(batch + 0.9 * (earlier - batch.detach())),
+        1 - (logits.softmax(1) * votes).sum(1).mean(),
+        -(taught * logits.log_softmax(1).clamp_min(-1e4)).sum(1).mean(),
+    ]
+    torch.testing.assert_close(masses, 0.1 * batch + 0.9 * earlier)
+    torch.testing.assert_close([term.value for term in terms], expected)
+    weights = 0.5, 2.0, 0.3
+    totals = weighted_sum(logits, list(zip(weights, terms, strict=True))), sum(map(torch.mul, expected, weights))
+    torch.testing.assert_close(*((total, torch.autograd.grad(7 * total, logits)) for total in totals))
+
+
+def test_the_nearest_keys_vote():
+    queries, keys, votes = torch.randn(9, 4), torch.randn(30, 4), torch.rand(30, 3)
+    expected = votes[(queries @ keys.T).argsort(1)[:, -5:]].mean(1)
+    torch.testing.assert_close(nearest_votes(queries, keys, votes, 5), expected)
 
 
 def test_the_view_is_a_half_whitened_pca():
