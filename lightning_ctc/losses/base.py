@@ -48,6 +48,8 @@ class AdaptationLoss(FullPrecisionModule):
     delay: float = 0.0
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
+    #: If not, the context's `classes`, `source_prior` and `prior` may be left out, which spares a step some operators.
+    _reads_classes: ClassVar[bool] = True
 
     calls: Tensor
     sizes: Tensor
@@ -193,12 +195,12 @@ class AdaptationLoss(FullPrecisionModule):
         if self._needs_labels and source.labels is None:
             raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")
         total, terms = self._summed(source, target, context)
-        self.terms = terms
+        self._put(terms=terms)
         if total is None:
             return None, terms
         if self.training:
             # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
-            self.calls = self.calls + 1
+            self._put(calls=self.calls + 1)
         if not self._ramps:
             return total if self.weight == 1 else total * self.weight, self.terms
         delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None

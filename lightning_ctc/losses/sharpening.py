@@ -40,6 +40,7 @@ class Sharpening(AdaptationLoss):
     """
 
     _needs_logits = True
+    _reads_classes = False
 
     masses: Tensor
     rows: Tensor
@@ -82,18 +83,18 @@ class Sharpening(AdaptationLoss):
         if done > CLUSTER_DELAY and filled:
             if self._taught % REFIT_PERIOD == 0:
                 self._fit_clusters(memory[:filled, point], memory[:filled, -classes:])
-            self._taught += 1
+            self._put(_taught=self._taught + 1)
             taught = torch.addmm(self.intercepts, rows[:, point], self.coefficients).softmax(1)
             weight = CLUSTER_WEIGHT * delayed_ramp(done, CLUSTER_DELAY)
             terms["clusters"] = weight, cross_entropy_term(shares, logits.log_softmax(1), taught)
         rows = every_nth(rows, MEMORY)
-        self.rows, self._filled = torch.cat([rows, memory[: MEMORY - len(rows)]]), min(MEMORY, filled + len(rows))
+        self._put(rows=torch.cat([rows, memory[: MEMORY - len(rows)]]), _filled=min(MEMORY, filled + len(rows)))
         return terms
 
     def _confusion(self, logits: Tensor) -> Term:
         earlier = self.masses
         term, masses = confusion_term(logits, TEMPERATURE, earlier if self._filled else None, CARRIED_MASS)
-        self.masses = earlier.where(masses.isnan(), masses)
+        self._put(masses=earlier.where(masses.isnan(), masses))
         return term
 
     def _fit_clusters(self, points: Tensor, shares: Tensor) -> None:
