@@ -164,18 +164,19 @@ def test_format_1_opens_whole_and_resumes(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shift", "bias", "prior"),
+    ("version", "name", "shift", "bias", "prior"),
     [
-        ("sharpen", 1.5, [-0.0295, 0.0305, 0.2995], [0.3532, 0.2892, 0.3576]),
-        ("corrected", 0.0, [0.1649, -0.0687, 0.2044], [0.5187, 0.3129, 0.1684]),
+        (2, "sharpen", 1.5, [-0.0295, 0.0305, 0.2995], [0.3532, 0.2892, 0.3576]),
+        (2, "corrected", 0.0, [0.1649, -0.0687, 0.2044], [0.5187, 0.3129, 0.1684]),
+        (3, "sharpen", 1.5, [-0.0299, 0.0294, 0.3011], [0.3528, 0.2880, 0.3592]),
     ],
 )
-def test_format_2_opens_whole_and_ends_as_it_did_in_its_release(name, shift, bias, prior):
-    """The first fixture is from the fourth of eight epochs, and the second from the last."""
-    path = ROOT / f"tests/fixtures/format_2_{name}.ckpt"
+def test_a_later_format_opens_whole_and_ends_as_it_did_in_its_release(version, name, shift, bias, prior):
+    """The fixtures are from the fourth, the last and the fifth of eight epochs. In the fifth, clusters teach."""
+    path = ROOT / f"tests/fixtures/format_{version}_{name}.ckpt"
     stored, opened = torch.load(path, weights_only=True)["callbacks"]["DomainAdaptation"], DomainAdaptation()
     opened.load_state_dict(stored)
-    assert stored["format"] == 2 and opened.diagnosis.reason == stored["diagnosis"]["reason"]
+    assert stored["format"] == version and opened.diagnosis.reason == stored["diagnosis"]["reason"]
     assert opened.target_prior_interval.equal(stored["priors"]["bounds"])
     opened.write_report("report.html")
 
