@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets", "label_ids", "class")
+PASS_FORWARD = "Pass `forward=lambda model, batch: ...`, which returns the logits."
 
 #: The keys, indices and attribute names that lead from a batch to one of its entries.
 Path = tuple[Any, ...]
@@ -92,6 +93,16 @@ def call_on_inputs(model: Any, batch: Any) -> Any:
         return model(batch)
     inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS and isinstance(value, Tensor)}
     return model(*inputs.values()) if len(inputs) == 1 else model(**inputs)
+
+
+def logits_in(output: Any) -> Tensor:
+    """A model's output itself, or its ``logits``, as Hugging Face names them, or its ``out``, as torchvision does."""
+    named = (
+        output.get("logits", output.get("out")) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    )
+    if not isinstance(named, Tensor):
+        raise TypeError(f"The model returned {type(output).__name__}, not logits. {PASS_FORWARD}")
+    return named
 
 
 def describe(batch: Any) -> str:

@@ -15,12 +15,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_ctc._batches import LABEL_KEYS, call_on_inputs, describe, map_entries
+from lightning_ctc._batches import LABEL_KEYS, PASS_FORWARD, call_on_inputs, describe, logits_in, map_entries
 from lightning_ctc._isolation import evaluating, seeded
 
 BATCH_SIZE = 64
 Forward = Callable[[nn.Module, Any], Any]
-_MEND = "Pass `forward=lambda model, batch: ...`, which returns the logits."
 
 
 def read_logits(
@@ -38,7 +37,7 @@ def read_logits(
     if rows is not None and any(len(own) != len(rows) for own in logits):
         raise ValueError(
             f"The target has {len(rows)} rows, but the models gave {' and '.join(str(len(own)) for own in logits)} rows"
-            f" of logits, so a row could not be found again. Each item of the dataset must be one row. {_MEND}"
+            f" of logits, so a row could not be found again. Each item of the dataset must be one row. {PASS_FORWARD}"
         )
     return logits, rows
 
@@ -97,11 +96,9 @@ def _logits(model: nn.Module, batch: Any, forward: Forward | None) -> Tensor:
         if forward is not None:
             raise
         raise TypeError(
-            f"{type(model).__name__} could not be called on a batch of {describe(batch)} ({error}). {_MEND}"
+            f"{type(model).__name__} could not be called on a batch of {describe(batch)} ({error}). {PASS_FORWARD}"
         ) from error
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if not isinstance(logits, Tensor):
-        raise TypeError(f"The model returned {type(output).__name__}, not logits. {_MEND}")
+    logits = logits_in(output)
     if logits.ndim > 2:
         raise ValueError(
             f"Logits must be (rows, classes), but a batch gave {tuple(logits.shape)}. Per-token and per-pixel logits"

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_ctc._batches import call_on_inputs, find_labels
+from lightning_ctc._batches import call_on_inputs, find_labels, logits_in
 from lightning_ctc._isolation import evaluating
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._final_prior import centring_offsets
@@ -137,9 +137,4 @@ def _look_like_probabilities(values: Tensor) -> bool:
 def _logits(model: nn.Module, batch: Any, forward: Callable[[nn.Module, Any], Tensor] | None) -> Tensor:
     device = next(model.parameters()).device
     output = (forward or call_on_inputs)(model, apply_to_collection(batch, Tensor, lambda x: x.to(device)))
-    logits = output.get("logits") if isinstance(output, Mapping) else output
-    if not isinstance(logits, Tensor):
-        raise TypeError(
-            f"The model returned {type(output).__name__}, not logits. Pass `forward=lambda model, batch: ...`."
-        )
-    return logits.cpu()
+    return logits_in(output).cpu()

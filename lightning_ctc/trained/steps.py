@@ -1,13 +1,13 @@
 """The training step that a plain ``nn.Module`` lacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_ctc._batches import call_on_inputs, describe, find_labels
+from lightning_ctc._batches import PASS_FORWARD, call_on_inputs, describe, find_labels, logits_in
 from lightning_ctc.functional._labels import IGNORED
 from lightning_ctc.tasks.grids import VOID
 
@@ -23,12 +23,9 @@ class Steps:
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         output = (self.forward or call_on_inputs)(model, batch)
-        logits = output.get("logits", output.get("out")) if isinstance(output, Mapping) else output
-        logits = logits[0] if isinstance(logits, tuple | list) else logits
-        if not isinstance(logits, Tensor) or not logits.ndim:
-            raise TypeError(
-                f"The model returned {type(output).__name__}, not logits. Pass `forward=lambda model, batch: ...`."
-            )
+        logits = logits_in(output[0] if isinstance(output, tuple | list) else output)
+        if not logits.ndim:
+            raise TypeError(f"The model returned one number, not logits. {PASS_FORWARD}")
         return logits
 
     def on_labelled(self, model: nn.Module, batch: Any) -> Tensor:
