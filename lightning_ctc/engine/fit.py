@@ -10,6 +10,7 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_ctc._batches import find_labels
 from lightning_ctc._isolation import derive_seed
 from lightning_ctc.data.stream import TargetStream, as_loader
 from lightning_ctc.engine.checkpoint import RunState, on_cpu
@@ -120,7 +121,7 @@ class Fit:
 
     def end_validation_batch(self, batch: Any) -> None:
         if self._validation is not None:
-            self._validation.close(self.run.labels_in(batch))
+            self._validation.close(self._validation_labels(batch))
 
     def end_validation(self) -> Tensor | None:
         """The accuracy on the validation rows, weighted by the prior."""
@@ -188,6 +189,14 @@ class Fit:
                 " Call `self.manual_backward(loss)`, not `loss.backward()`, or name the head in `head=`."
             )
         return output
+
+    def _validation_labels(self, batch: Any) -> Tensor | None:
+        plan, given = self.run.tap.plan, self.run.options.overrides.labels
+        if given is not None:
+            return given(batch)
+        found = None if plan is None else plan.labels_in(batch)
+        may_search = plan is None or not plan.withheld or plan.label_entry
+        return find_labels(batch) if found is None and may_search else found
 
     def _load_target(self) -> DataLoader[Any]:
         self._loaded_with = self._source_loads()

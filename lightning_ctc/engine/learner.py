@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc._sharding import edited, own_type, whole
 from lightning_ctc.engine.recipe import Recipe
-from lightning_ctc.functional._labels import as_frequencies, as_prior
+from lightning_ctc.functional._labels import as_frequencies, as_prior, memberships
 from lightning_ctc.losses.base import AdaptationLoss, as_part, chosen_estimator, set_sizes
 from lightning_ctc.losses.objective import Objective
 from lightning_ctc.losses.projection import Projection
@@ -80,6 +80,12 @@ class Learner(FullPrecisionModule):
         ]
         return Objective(parts, self.running, self.known_prior, self._linear_head())
 
+    def row_weights(self, labels: Tensor) -> Tensor:
+        """For the user's own loss. An ignored row gets 1."""
+        weights = self.objective().class_weights()
+        classes = memberships(labels, len(weights)).to(weights)
+        return (classes @ weights).where(classes.sum(1) > 0, 1.0)
+
     def priors(self) -> Priors:
         return Priors.read(self.running, self.known_prior)
 
@@ -102,6 +108,12 @@ class Learner(FullPrecisionModule):
         return lambda rows: F.linear(
             rows, whole(head.weight).flatten(1).to(rows), None if head.bias is None else whole(head.bias).to(rows)
         )
+
+
+def is_plain_head(layer: Any, task: Task) -> bool:
+    """Whether it is a linear classifier of the task's classes."""
+    is_plain = is_linear(layer) and (task.has_positions or own_type(layer) is nn.Linear)
+    return is_plain and task.has_logits and max(2, len(layer.weight)) == task.num_classes
 
 
 def is_linear(layer: Any) -> bool:

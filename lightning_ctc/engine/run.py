@@ -9,10 +9,9 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_ctc._batches import find_labels
 from lightning_ctc._domains import detached
 from lightning_ctc._isolation import derive_seed, seeded
-from lightning_ctc._sharding import own_type, stored
+from lightning_ctc._sharding import stored
 from lightning_ctc.data.stream import TargetStream
 from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.distributed import copy_from_rank_zero, world_size
@@ -20,7 +19,7 @@ from lightning_ctc.domain import Domain
 from lightning_ctc.engine import rules
 from lightning_ctc.engine.checkpoint import RunState
 from lightning_ctc.engine.labelled import LabelledRows
-from lightning_ctc.engine.learner import Learner, is_linear
+from lightning_ctc.engine.learner import Learner, is_plain_head
 from lightning_ctc.engine.loan import borrow, give_back
 from lightning_ctc.engine.looks import Looks
 from lightning_ctc.engine.optimizer import LossOptimizer
@@ -28,8 +27,7 @@ from lightning_ctc.engine.options import Options
 from lightning_ctc.engine.pilot import Pilot
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.engine.rows import POSITIONS, Rows
-from lightning_ctc.engine.view import View, raw_rows
-from lightning_ctc.functional._labels import memberships
+from lightning_ctc.engine.view import View
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
 from lightning_ctc.losses.faults import Faults
 from lightning_ctc.losses.objective import Outcome
@@ -122,7 +120,8 @@ class Run:
                 domains = self.tap.domains(task_loss)
             if domains is None:
                 return None
-            with no_autocast(self._device):
+            in_full_precision = no_autocast(self._device)
+            with in_full_precision:
                 task = self.task or self._find_task(domains[0])
                 seed = derive_seed(self.stream.seed, self._steps) if task.has_positions else 0
                 rows = Rows.gather(task, *domains, self._read_view() if self._viewed is None else self._viewed, seed)
@@ -138,9 +137,9 @@ class Run:
             assert self.learner is not None
             samples = world_size() * len(domains[0].logits) if task.has_positions else len(rows.source.features)
             self._looks.count(samples, math.prod(domains[1].logits.shape[2:]))
-            with no_autocast(self._device):
+            with in_full_precision:
                 self.pilot.decide(self.learner, task, progress, mixed)
-            terms = {"task_loss": plain(task_loss.detach()).float().mean()} | outcome.terms
+            terms = {"task_loss": _as_scalar(task_loss)} | outcome.terms
             self._last = Step(
                 terms, self.learner.prior(), detached(rows.source), detached(rows.target), task.multilabel
             )
@@ -164,6 +163,7 @@ class Run:
         """When training ends. ``pilot.go_on`` undoes it."""
         if self.learner is not None and self.task is not None:
             self.check()
+            self.learner.running.catch_up()
             with no_autocast(self._device):
                 self.pilot.finish(self.learner, self.task, self.head)
                 if self.task.has_positions and self.tap.can_survey:
@@ -185,16 +185,6 @@ class Run:
             self._labelled.stream.close()
         self.end_step()
         give_back(self.options.losses or ())
-
-    def labels_in(self, batch: Any) -> Tensor | None:
-        """Of a validation batch, which no loss of ours sees."""
-        plan, given = self.tap.plan, self.options.overrides.labels
-        if given is not None:
-            return given(batch)
-        found = None if plan is None else plan.labels_in(batch)
-        return (
-            find_labels(batch) if found is None and (plan is None or not plan.withheld or plan.label_entry) else found
-        )
 
     def state_dict(self, origin: tuple[int, float]) -> RunState:
         assert self.learner is not None and self.task is not None
@@ -240,14 +230,8 @@ class Run:
         return task
 
     def _read_view(self) -> Tensor | None:
-        if (
-            "view" not in self.pilot.findings
-            or self.tap.plan is None
-            or not (self.learner and self.learner.recipe.losses)
-        ):
-            return None
-        view, rows = View(*self.pilot.findings["view"]), raw_rows(self.tap.target_input())
-        return view.axes[:0] if rows is None or rows.shape[1] != len(view.mean) else view(rows)
+        found, has_losses = self.pilot.findings.get("view"), self.learner and self.learner.recipe.losses
+        return View(*found).of_inputs(self.tap.target_input()) if found and has_losses and self.tap.plan else None
 
     def _evaluate(self, task: Task, rows: Rows, progress: float, mixed: bool) -> Outcome:
         """Update the prior, and sum our losses on the rows that seem to be of a known class."""
@@ -259,14 +243,8 @@ class Run:
             rows = rows.without(aside)
         outcome = learner.objective().evaluate(*rows[:3], progress, mixed=mixed, mass=rows.mass, view=rows.view)
         if learner.recipe.reweight:
-            self.tap.weigh_rows(self._row_weights)
+            self.tap.weigh_rows(lambda labels: learner.row_weights(task.encode(labels)))
         return outcome if flattening is None else outcome.plus("unknown", *flattening)
-
-    def _row_weights(self, labels: Tensor) -> Tensor:
-        assert self.learner is not None and self.task is not None
-        weights = self.learner.objective().class_weights()
-        classes = memberships(self.task.encode(labels), len(weights)).to(weights)
-        return (classes @ weights).where(classes.sum(1) > 0, 1.0)
 
     def _start(self, features: Tensor) -> Learner:
         learner = self._build(features.shape[1], features.detach(), None)
@@ -297,13 +275,8 @@ class Run:
         options, task = self.options, self.task
         assert task is not None
         self.tap.shards.release()
-        head: Any = None if self.head == FUNCTION else self.model.get_submodule(self.head)
-        is_plain = (
-            is_linear(head)
-            and (task.has_positions or own_type(head) is nn.Linear)
-            and max(2, len(head.weight)) == task.num_classes
-        )
-        head = head if is_plain and options.overrides.features is None and task.has_logits else None
+        head = None if self.head == FUNCTION else self.model.get_submodule(self.head)
+        head = head if options.overrides.features is None and is_plain_head(head, task) else None
         with seeded(self.stream.seed), no_autocast(like.device):
             recipe = Recipe.resolve(options.losses, options.prior, options.reweight, task, saved and saved["recipe"])
             borrow(options.losses or (), self.model)
@@ -313,3 +286,8 @@ class Run:
         parameters = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
         self.optimizer = LossOptimizer(parameters, options.optimizer) if parameters else None
         return self.learner
+
+
+def _as_scalar(loss: Tensor) -> Tensor:
+    value = plain(loss.detach()).float()
+    return value.mean() if value.ndim else value

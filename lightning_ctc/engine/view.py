@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_ctc.functional._tensors import TINY
+from lightning_ctc.functional._tensors import TINY, unit_rows
 
 #: Larger inputs are averaged down to this many values, and the view has at most this many axes.
 MOST_VALUES, WIDTH = 4096, 48
@@ -16,7 +16,7 @@ WHITENING = 0.25
 
 
 def raw_rows(inputs: Tensor | None) -> Tensor | None:
-    """``(rows, values)`` on the CPU. Integers other than bytes are taken for token ids, which have no geometry."""
+    """A ``(rows, values)`` copy on the CPU. Integers other than bytes are taken for token ids, and give none."""
     if inputs is None or inputs.ndim < 2 or not (inputs.is_floating_point() or inputs.dtype == torch.uint8):
         return None
     rows = inputs.detach()
@@ -46,4 +46,11 @@ class View(NamedTuple):
         return cls(mean, (axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()).float().contiguous())
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return F.normalize((rows - self.mean) @ self.axes)
+        return unit_rows((rows - self.mean).mm(self.axes))
+
+    def of_inputs(self, inputs: Tensor | None) -> Tensor:
+        """No rows, for inputs of another kind than the sample's."""
+        rows = raw_rows(inputs)
+        if rows is None or rows.shape[1:] != self.mean.shape:
+            return self.axes[:0]
+        return unit_rows(rows.sub_(self.mean).mm(self.axes))

@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """From the CPU, without waiting for the device's queue. Lightning does not trust MPS with that either."""
+    if values.device == device:
+        return values
     return values.to(device, non_blocking=values.is_cpu and device.type not in LIMITED)
 
 

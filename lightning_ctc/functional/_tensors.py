@@ -1,6 +1,8 @@
 """Small tensor operations that several formulas share."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ import torch
 from torch import Tensor
 
 TINY = 1e-12
+#: A check that is known to have passed, so that ``is YES`` can spare the operators that would act on it.
+YES = torch.tensor(True, device="cpu")
 
 
 def full_precision(values: Tensor) -> Tensor:
@@ -15,8 +19,14 @@ def full_precision(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
+@cache
+def kind_of(device: torch.device) -> str:
+    """``device.type``, which takes as long as a small operator."""
+    return device.type
+
+
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    kind = device.type
+    kind = device.type if torch.compiler.is_compiling() else kind_of(device)
     is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
@@ -24,6 +34,17 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
 def is_free_to_read(values: Tensor) -> bool:
     """Whether branching on the values neither waits for an accelerator nor breaks a compiled graph."""
     return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def both(first: Tensor, second: Tensor) -> Tensor:
+    return first if second is YES else first & second
+
+
+def are_finite(scalars: list[Tensor]) -> Tensor:
+    if is_free_to_read(scalars[0]):
+        return YES if all(math.isfinite(scalar.item()) for scalar in scalars) else ~YES
+    # NaN fails every comparison.
+    return torch.stack(scalars).abs().max() < math.inf
 
 
 def normalize(weights: Tensor) -> Tensor:

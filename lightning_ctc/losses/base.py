@@ -48,7 +48,7 @@ class AdaptationLoss(FullPrecisionModule):
     delay: float = 0.0
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
-    #: If not, the context's `classes`, `source_prior` and `prior` may be left out, which spares a step some operators.
+    #: If not, it reads only `host_progress` and `view_of` of its context, whose other tensors are then not made.
     _reads_classes: ClassVar[bool] = True
 
     calls: Tensor
@@ -237,7 +237,7 @@ class AdaptationLoss(FullPrecisionModule):
 
 def as_part(loss: AdaptationLoss, *, own_prior: bool, own_ramp: bool) -> Part:
     progress = (loss.calls / loss.ramp_steps).clamp_max(1) if own_ramp and loss.ramp_steps is not None else None
-    return Part(loss._evaluate, loss._as_compared, loss.running if own_prior else None, progress)
+    return Part(loss._evaluate, loss._as_compared, loss.running if own_prior else None, progress, loss._reads_classes)
 
 
 def set_sizes(loss: AdaptationLoss, num_features: int, num_classes: int, like: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.domain import Domain
+from lightning_ctc.functional._tensors import YES, are_finite
 
 
 class Faults:
@@ -17,13 +18,15 @@ class Faults:
         self._terms: list[tuple[str, Tensor]] = []
 
     def add(self, checks: Mapping[str, Tensor], terms: Mapping[str, Tensor]) -> None:
-        self._checks += checks.items()
+        self._checks += [(name, check) for name, check in checks.items() if check is not YES]
         self._terms += terms.items()
 
     def raise_any(self) -> None:
         """Report what went wrong since the last call, in one read."""
         checks, terms, self._checks, self._terms = self._checks, self._terms, [], []
-        values = torch.stack([scalar for _, scalar in checks + terms]).tolist() if checks else []
+        scalars = [scalar for _, scalar in checks + terms]
+        is_on_host = all(scalar.is_cpu for scalar in scalars)
+        values = [scalar.item() for scalar in scalars] if is_on_host else torch.stack(scalars).tolist()
         failed = {name: None for (name, _), value in zip(checks, values, strict=False) if not value}
         found = zip(terms, values[len(checks) :], strict=True)
         not_finite = {name: None for (name, _), value in found if not math.isfinite(value)}
@@ -40,8 +43,7 @@ def all_finite(source: Domain, target: Domain) -> Tensor:
     # A logit of minus infinity masks a class, which is allowed.
     parts = [domain.features.detach().sum() for domain in (source, target)]
     parts += [domain.logits.detach().amax() for domain in (source, target) if domain.logits is not None]
-    # NaN fails every comparison.
-    return torch.stack(parts).abs().max() < math.inf
+    return are_finite(parts)
 
 
 def non_finite_error(terms: Sequence[str]) -> FloatingPointError:

@@ -9,9 +9,13 @@ from torch import Tensor
 from lightning_ctc.distributed import Shard
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import IGNORED, class_weights, memberships
+from lightning_ctc.functional._tensors import both
 from lightning_ctc.losses.context import SOURCE_PRIOR_SHARE, Context, progress_and_ramp
 from lightning_ctc.losses.faults import all_finite
 from lightning_ctc.priors.running import RunningPrior
+
+#: In place of a progress and a ramp that no loss reads.
+_UNREAD = (torch.tensor(torch.nan, device="cpu"),) * 2
 
 
 class Part(NamedTuple):
@@ -22,12 +26,14 @@ class Part(NamedTuple):
         compared: The rows that the loss compares, which an estimator of its own should compare too.
         running: That estimator's state, if it has one.
         progress: How far the loss's own ramp has come, if it has one.
+        reads_classes: Whether it reads the context's classes, priors, progress or ramp.
     """
 
     evaluate: Callable[[Domain, Domain, Context], tuple[Tensor | None, dict[str, Tensor]]]
     compared: Callable[[Domain, Domain, Tensor], tuple[Domain, Domain]]
     running: RunningPrior | None
     progress: Tensor | None
+    reads_classes: bool
 
 
 class Outcome(NamedTuple):
@@ -75,21 +81,25 @@ class Objective(NamedTuple):
             mass: How much each source row counts, where they were not drawn alike.
             view: The target's raw inputs, in the default recipe's view.
         """
-        classes, checks = self._classes(source), {"features": all_finite(source, target)}
-        source_prior = None
-        if classes is not None and self.running is not None:
-            assert source.labels is not None
-            checks["labels"] = self.running.accepts(source.labels)
-            classes, mass = self.running.weighed(classes, mass)
-            if training:
-                self._observe(source, target, classes, shard, checks["features"] & checks["labels"], mixed, mass)
-            source_prior = self.running.shares_with(None if training else classes).to(classes)
+        running, labels, checks = self.running, source.labels, {"features": all_finite(source, target)}
+        classes = source_prior = None
+        is_read = any(part.reads_classes for part in self.parts)
+        if labels is None or running is None:
+            classes = None if labels is None or labels.ndim > 1 else (labels != IGNORED)[:, None].to(source.features)
+        else:
+            checks["labels"] = running.accepts(labels)
+            healthy = both(checks["features"], checks["labels"])
+            if training and not is_read and labels.ndim == 1 and mass is None and running.can_postpone:
+                running.postpone(source, target, healthy)
+            else:
+                classes, mass = running.weighed(memberships(labels, len(running.class_rows)).to(source.features), mass)
+                if training:
+                    self._observe(source, target, classes, shard, healthy, mixed, mass)
+                source_prior = running.shares_with(None if training else classes).to(classes) if is_read else None
 
-        total, terms, shared = None, [], progress_and_ramp(progress, source.features) if self.parts else None
+        total, terms, shared = None, [], progress_and_ramp(progress, source.features) if is_read else _UNREAD
         for part in self.parts:
-            done, ramp = (
-                shared if shared and part.progress is None else progress_and_ramp(part.progress, source.features)
-            )
+            done, ramp = shared if part.progress is None else progress_and_ramp(part.progress, source.features)
             prior = self.prior(part.running) if source_prior is not None else self.known_prior
             context = Context(
                 prior=None if prior is None else prior.to(source.features),
@@ -99,7 +109,7 @@ class Objective(NamedTuple):
                 progress=done,
                 ramp=ramp,
                 head=self.head,
-                multilabel=self.running is not None and self.running.multilabel,
+                multilabel=running is not None and running.multilabel,
                 _shard=shard,
                 _mass=mass,
                 _view=view,
@@ -123,13 +133,6 @@ class Objective(NamedTuple):
         source_prior = self.running.source_prior
         prior = prior if self.known_prior is not None else prior.lerp(source_prior, SOURCE_PRIOR_SHARE)
         return class_weights(prior, source_prior).where(self.running.class_rows > 0, 1.0)
-
-    def _classes(self, source: Domain) -> Tensor | None:
-        if source.labels is None:
-            return None
-        if self.running is not None:
-            return memberships(source.labels, len(self.running.class_rows)).to(source.features)
-        return (source.labels != IGNORED)[:, None].to(source.features) if source.labels.ndim == 1 else None
 
     def _observe(
         self,

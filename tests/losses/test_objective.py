@@ -54,6 +54,29 @@ def test_a_fault_between_two_reads_is_reported_once(monkeypatch, losses, field, 
     assert learner.running.class_rows.sum() == 2 * len(source.labels)
 
 
+@pytest.mark.parametrize("is_free_to_read", [True, False])
+def test_postponed_batches_give_the_prior_that_each_in_its_turn_would(monkeypatch, is_free_to_read):
+    for module in ("priors.running", "functional._tensors"):
+        monkeypatch.setattr(f"lightning_ctc.{module}.is_free_to_read", lambda _: is_free_to_read)
+    task = Multiclass(CLASSES)
+    learner, eager = (
+        Learner(Recipe.resolve(None, "auto", False, task, None), FEATURES, task, None, torch.zeros(())) for _ in "ab"
+    )
+    for step in range(50):
+        source, target = domains(dtype=torch.float32)
+        source.labels[0] = -100
+        source.logits.add_(3 * torch.eye(CLASSES)[source.labels % CLASSES])
+        target.features[0] *= torch.nan if step in (5, 8) else 1
+        learner.objective().evaluate(source, target, None, 0.5)
+        classes = (source.labels[:, None] == torch.arange(CLASSES)).float()
+        eager.running.observe(source, target, classes, None, torch.tensor(step not in (5, 8)))
+        # A loader may fill the same tensors again.
+        source.labels.zero_(), source.logits.zero_(), target.logits.zero_()
+        assert learner.prior().equal(eager.prior())
+    assert learner.running._unseen
+    torch.testing.assert_close(learner.state_dict(), eager.state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("make", [CDAN, CIC])
 def test_a_thousand_classes_never_meet_the_features_in_an_outer_product(make):
     rows, width, classes = 16, 2048, 1000
