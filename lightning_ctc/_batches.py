@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -13,29 +13,34 @@ PASS_FORWARD = "Pass `forward=lambda model, batch: ...`, which returns the logit
 #: The keys, indices and attribute names that lead from a batch to one of its entries.
 Path = tuple[Any, ...]
 
+_ENTRIES, _NESTED = (Tensor, str, int, float, type(None)), (Tensor, list, tuple, dict, Mapping)
+
 
 def children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, or ``None`` for an entry. A list of strings or numbers is one entry."""
-    if node is None or isinstance(node, Tensor | str | int | float):
+    if isinstance(node, (list, tuple)):
+        for item in node:
+            if isinstance(item, _NESTED):
+                return dict(enumerate(node))
         return None
-    if isinstance(node, Mapping):
+    if type(node) is not dict and isinstance(node, _ENTRIES):
+        return None
+    if type(node) is dict or isinstance(node, Mapping):
         return dict(node)
-    if isinstance(node, list | tuple):
-        is_nested = any(isinstance(item, Tensor | Mapping | list | tuple) for item in node)
-        return dict(enumerate(node)) if is_nested else None
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     attributes = {} if callable(node) else getattr(node, "__dict__", {})
     return dict(attributes) if any(isinstance(value, Tensor | Mapping) for value in attributes.values()) else None
 
 
-def entries(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def entries(batch: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     held = children(batch)
     if held is None:
-        yield path, batch
-    else:
-        for key, value in held.items():
-            yield from entries(value, (*path, key))
+        return [(path, batch)]
+    found: list[tuple[Path, Any]] = []
+    for key, value in held.items():
+        found += [((*path, key), value)] if type(value) is Tensor else entries(value, (*path, key))
+    return found
 
 
 def tensors(batch: Any) -> list[Tensor]:
@@ -44,15 +49,19 @@ def tensors(batch: Any) -> list[Tensor]:
 
 def map_entries(batch: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """New containers of the same types, which hold ``change(path, entry)``."""
-    held = children(batch)
+    held = None if type(batch) is Tensor else children(batch)
     if held is None:
         return change(path, batch)
-    return refilled(batch, {key: map_entries(value, change, (*path, key)) for key, value in held.items()})
+    for key, value in held.items():
+        held[key] = map_entries(value, change, (*path, key))
+    return refilled(batch, held)
 
 
 def refilled(container: Any, held: dict[Any, Any]) -> Any:
-    if isinstance(container, list | tuple):
-        kind: Any = type(container)
+    kind: Any = type(container)
+    if kind is dict:
+        return held
+    if isinstance(container, (list, tuple)):
         return kind(*held.values()) if hasattr(container, "_fields") else kind(list(held.values()))
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
         return held

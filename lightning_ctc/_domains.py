@@ -1,5 +1,8 @@
 """Checks a pair of batches, and brings them to the one form that losses and estimators read."""
 
+import torch
+from torch import Tensor
+
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import as_class_logits, check_label_shape, check_label_values
 from lightning_ctc.functional._mmd import check_samples
@@ -17,12 +20,12 @@ def standardize(source: Domain, target: Domain) -> tuple[Domain, Domain]:
     features = full_precision(source.features)
     pair = []
     for name, domain, labels in (("source", source, source.labels), ("target", target, None)):
-        logits = None if domain.logits is None else as_class_logits(domain.logits).to(features.dtype)
-        if logits is not None and len(logits) != len(domain.features):
+        logits = None if domain.logits is None else _as_type(as_class_logits(domain.logits), features.dtype)
+        if logits is not None and logits.shape[0] != domain.features.shape[0]:
             raise ValueError(f"The {name} has {len(domain.features)} rows of features but {len(logits)} of logits.")
         if logits is not None and not domain.logits.is_floating_point():  # type: ignore[union-attr]
             raise TypeError(f"The {name}'s logits are integers. To pass labels, write `Domain(features, labels=y)`.")
-        pair.append(Domain(domain.features.to(features.dtype), logits, labels))
+        pair.append(Domain(_as_type(domain.features, features.dtype), logits, labels))
     return pair[0], pair[1]
 
 
@@ -39,3 +42,7 @@ def with_checked_labels(source: Domain, num_classes: int) -> Domain:
     if is_free_to_read(labels):
         check_label_values(labels, num_classes)
     return Domain(source.features, source.logits, labels)
+
+
+def _as_type(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype is dtype else values.to(dtype)

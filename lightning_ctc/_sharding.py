@@ -7,7 +7,7 @@ order. This is the one file that reads FSDP2's private state.
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -99,13 +99,14 @@ class Shards:
         """For a decision after which the ranks would call different modules."""
         return all(gather_objects(holds)) if self else holds
 
-    @contextmanager
-    def kept_gathered(self) -> Iterator[None]:
+    def kept_gathered(self) -> AbstractContextManager[Any]:
         """For ``torch.autograd.grad``, which would gather on each call, though ranks may make different numbers."""
-        with ExitStack() as stack:
-            for group in self._groups:
-                _set(stack, group, "reshard_after_backward", False)
-            yield
+        if not self._groups:
+            return nullcontext()
+        stack = ExitStack()
+        for group in self._groups:
+            _set(stack, group, "reshard_after_backward", False)
+        return stack
 
     @contextmanager
     def extra_pass(self, recorded: Callable[[], Iterable[Any]], *, checks_writes: bool) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Gives a target batch the source's layout, so that the user's step can take it."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,15 +29,9 @@ def lay_out(source: Any, target: Any, withheld: Collection[Path] = ()) -> LaidOu
         placeholders.add(path)
         return _resized(entry, sizes.get(len(entry), len(entry))) if _shape(entry) else entry
 
-    def fill(node: Any, path: Path) -> Any:
-        if path in supplied and not any(label[: len(path)] == path for label in withheld):
-            return supplied[path][1]
-        held = children(node)
-        if held is None:
-            return placeholder(path, node)
-        return refilled(node, {key: fill(value, (*path, key)) for key, value in held.items()})
-
-    return LaidOut(fill(source, ()), placeholders)
+    around_labels = {label[:end] for label in withheld for end in range(len(label) + 1)}
+    given = {path: other for path, (_, other) in supplied.items() if path not in around_labels}
+    return LaidOut(_filled(source, (), given, placeholder), placeholders)
 
 
 def with_other_values(batch: Any, paths: Collection[Path]) -> Any:
@@ -58,6 +52,16 @@ def with_other_values(batch: Any, paths: Collection[Path]) -> Any:
         return entry + "?" if isinstance(entry, str) else entry[::-1] if _shape(entry) else entry
 
     return map_entries(batch, changed)
+
+
+def _filled(node: Any, path: Path, given: dict[Path, Any], placeholder: Callable[[Path, Any], Any]) -> Any:
+    # As a closure it would refer to itself, and keep both batches alive until the next garbage collection.
+    if path in given:
+        return given[path]
+    held = children(node)
+    if held is None:
+        return placeholder(path, node)
+    return refilled(node, {key: _filled(value, (*path, key), given, placeholder) for key, value in held.items()})
 
 
 def _match(source: Any, target: Any, path: Path) -> dict[Path, tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """An endless stream of this rank's target batches, which can be resumed."""
 
 import itertools
+from array import array
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import nullcontext
@@ -90,8 +91,7 @@ class TargetStream:
         if self._is_indexing:
             # One indexing operation, where a loader would take each row apart and stack them again.
             for rows, position in self._deal_indices():
-                index = torch.as_tensor(rows)
-                yield [tensor[index] for tensor in loader.dataset.tensors], position  # type: ignore[attr-defined]
+                yield [_rows_of(tensor, rows) for tensor in loader.dataset.tensors], position  # type: ignore[attr-defined]
         # Workers read ahead, so the position after each batch waits here until that batch is used.
         positions: deque[Position] = deque()
         indices = _record_positions(self._deal_indices(), positions)
@@ -183,8 +183,14 @@ class TargetStream:
             if batch is None:
                 return
             # BatchNorm cannot train on a last batch of one row.
-            if not any(isinstance(x, Tensor) and x.shape[:1] == (1,) for _, x in itertools.islice(entries(batch), 1)):
+            if not any(isinstance(x, Tensor) and x.shape[:1] == (1,) for _, x in entries(batch)[:1]):
                 yield batch
+
+
+def _rows_of(tensor: Tensor, rows: Any) -> Tensor:
+    """``tensor[rows]``, in a third of the time where that can be done."""
+    index = torch.frombuffer(array("q", rows), dtype=torch.long)
+    return tensor.index_select(0, index) if tensor.is_cpu and min(rows) >= 0 else tensor[index]
 
 
 def _record_positions(dealt: Iterator[tuple[Any, Position]], positions: deque[Position]) -> Iterator[Any]:

@@ -16,7 +16,15 @@ _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_
 def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> Host:
     """``convert`` is the precision plugin's conversion of a batch."""
 
+    hooks = [getattr(owner, name) for owner in (model, trainer.datamodule) if owner is not None for name in _TRANSFERS]
+    has_hooks = not all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+
+    is_stock = not has_hooks and getattr(trainer.strategy.batch_to_device, "__qualname__", "").startswith("Strategy.")
+
     def transfer(batch: Any) -> Any:
+        if is_stock:
+            # Calling the hooks that do nothing would take longer than this one does.
+            return model.transfer_batch_to_device(convert(batch), trainer.strategy.root_device, 0)
         batch = model._on_before_batch_transfer(convert(batch), dataloader_idx=0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
@@ -34,8 +42,6 @@ def lightning_host(trainer: Any, model: Any, convert: Callable[[Any], Any]) -> H
         for config in trainer.lr_scheduler_configs:
             patches.set(config.scheduler, "step", stand_in)
 
-    hooks = [getattr(owner, name) for owner in (model, trainer.datamodule) if owner is not None for name in _TRANSFERS]
-    has_hooks = not all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
     return Host(transfer, silence, trainer.precision_plugin.train_step_context, has_hooks)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ctc._batches import tensors
+from lightning_ctc._batches import map_entries, tensors
 from lightning_ctc.domain import Domain
 from lightning_ctc.engine.checkpoint import HistoryState
 from lightning_ctc.functional._tensors import every_nth
@@ -54,7 +54,8 @@ class History:
 
     def target_logits(self) -> Tensor | None:
         """The latest target rows' logits, on the CPU."""
-        parts = [logits.cpu() for _, _, logits in self.recent if logits is not None and logits.isfinite().all()]
+        parts = [_unmasked(logits).cpu() for _, _, logits in self.recent if logits is not None]
+        parts = [logits for logits in parts if logits.isfinite().all()]
         return torch.cat(parts) if parts else None
 
     def state_dict(self) -> HistoryState:
@@ -63,14 +64,18 @@ class History:
             "batches": self.batches,
             "period": self.period,
             "points": [point for point in self.points if _is_finite(point)],
-            "early": [batch for batch in self.early if _is_finite(batch)],
-            "recent": [batch for batch in self.recent if _is_finite(batch)],
+            "early": [batch for batch in map(_unmasked, self.early) if _is_finite(batch)],
+            "recent": [batch for batch in map(_unmasked, self.recent) if _is_finite(batch)],
         }
 
 
 def _sample(rows: Tensor) -> Tensor:
-    # A masked class's logit is minus infinity, which is no fault.
-    return every_nth(rows, WINDOW_ROWS).nan_to_num(torch.nan, torch.inf, -1e4)
+    return every_nth(rows, WINDOW_ROWS).clone()
+
+
+def _unmasked(held: Any) -> Any:
+    """A masked class's logit is minus infinity, which is no fault."""
+    return map_entries(held, lambda _, x: x if x is None else x.nan_to_num(torch.nan, torch.inf, -1e4))
 
 
 def _is_finite(held: Any) -> bool:

@@ -12,36 +12,44 @@ _LAYER_NODES = ("Mm", "Mv", "Addmm", "Bmm", "Baddbmm", "Linear", "Convolution", 
 
 
 class Upstream:
-    """Whatever reaches a tensor with no further layer in between."""
+    """Whatever reaches a tensor with no further layer in between. The graph is walked only as far as is asked."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._edges: set[tuple[Any, int]] = set()
-        pending: list[tuple[Any, int]] = [(tensor.grad_fn, tensor.output_nr)]
-        while pending:
-            node, _ = edge = pending.pop()
-            if node is not None and edge not in self._edges:
-                self._edges.add(edge)
-                if not node.name().startswith(_LAYER_NODES):
-                    pending.extend(node.next_functions)
+        self._pending: list[tuple[Any, int]] = [(tensor.grad_fn, tensor.output_nr)]
 
     def __contains__(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and (tensor.grad_fn, tensor.output_nr) in self._edges
+        return isinstance(tensor, Tensor) and self._reaches((tensor.grad_fn, tensor.output_nr))
 
     @property
     def is_opaque(self) -> bool:
         """A compiled graph is one node, so nothing inside it can be ruled out."""
-        return any(node.name().startswith("CompiledFunction") for node, _ in self._edges)
+        return self._holds("CompiledFunction")
 
     @property
     def is_squashed(self) -> bool:
         """Whether a sigmoid or a softmax has made probabilities of the layers' outputs."""
-        return any(node.name().startswith(("Sigmoid", "Softmax", "Tanh", "Exp")) for node, _ in self._edges)
+        return self._holds("Sigmoid", "Softmax", "Tanh", "Exp")
 
     def layers(self, calls: Sequence[LayerCall]) -> list[LayerCall]:
-        found = [call for call in calls if call.output in self or call.passed_on in self]
+        found = [call for call in calls if call.passed_on in self or call.output in self]
         if found or not self.is_opaque:
             return found
         return [call for call in calls if getattr(call.output, "requires_grad", False)]
+
+    def _holds(self, *kinds: str) -> bool:
+        self._reaches(None)
+        return any(node.name().startswith(kinds) for node, _ in self._edges)
+
+    def _reaches(self, wanted: tuple[Any, int] | None) -> bool:
+        edges, pending = self._edges, self._pending
+        while pending and wanted not in edges:
+            node, _ = edge = pending.pop()
+            if node is not None and edge not in edges:
+                edges.add(edge)
+                if not type(node).__name__.startswith(_LAYER_NODES):
+                    pending.extend(node.next_functions)
+        return wanted in edges
 
 
 def rows_fed(prediction: Tensor, calls: Sequence[LayerCall]) -> Tensor | None:
@@ -84,12 +92,17 @@ def plain(values: Tensor) -> Tensor:
 
 def own_rows(call: LayerCall, values: Tensor) -> Tensor:
     """This domain's part of a tensor that the layer took or gave."""
+    return values if call.rows is None else values.narrow(0, call.rows[0].start or 0, own_count(call, values))
+
+
+def own_count(call: LayerCall, values: Tensor) -> int:
+    """The number of rows in that part."""
     if call.rows is None:
-        return values
+        return len(values)
     rows, total = call.rows
-    if len(values) != total:
+    if values.shape[0] != total:
         raise ValueError(
             f"The layer {call.name!r} has {len(values)} rows for a joint batch of {total}, so the domains cannot be"
             " told apart there. Pass batch_norm='target', which keeps their batches separate."
         )
-    return values.narrow(0, rows.start or 0, rows.stop - (rows.start or 0))
+    return rows.stop - (rows.start or 0)

@@ -44,11 +44,17 @@ class Hooks:
     def record_layers(self, model: nn.Module, names: Iterable[str], *, most_copied: int | None = None) -> None:
         """The step gets a copy of each output of up to ``most_copied`` values, which it may change in place."""
         for name in names:
-            self._patches.wrap_forward(model.get_submodule(name), self._recorded, name, most_copied)
+            self._patches.wrap_forward(_submodule(model, name), self._recorded, name, most_copied)
 
     def surround(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             self._patches.wrap_forward(module, self._surrounded, module)
+
+    def follow(self, model: nn.Module, layers: Iterable[str], recording: Recording) -> None:
+        """For a pass by itself, once a step has shown which layers to record and which modules are quiet."""
+        self.record_layers(model, layers)
+        self.surround(self.quiet)
+        self.recording = recording
 
     def remove(self) -> None:
         self._patches.undo()
@@ -102,3 +108,14 @@ class Hooks:
     @torch.compiler.disable
     def _leave(self, leave: Callable[[Any], Any], output: Any) -> Any:
         return leave(output)
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    """``get_submodule``, which is slow because it looks among attributes and parameters first."""
+    module = model
+    try:
+        for part in name.split("."):
+            module = vars(module)["_modules"][part]
+    except (KeyError, TypeError):
+        return model.get_submodule(name)
+    return module

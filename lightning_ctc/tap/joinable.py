@@ -73,14 +73,23 @@ def keeps_rows_apart(
 def concatenate(own: Any, other: Any) -> tuple[Any, int, int] | None:
     """Both calls' arguments as one, and each one's rows; ``None`` unless all that is not rows is the same in both."""
     mine, theirs = dict(entries(own)), dict(entries(other))
-    pairs = {path: (x, theirs[path]) for path, x in mine.items() if path in theirs and x is not theirs[path]}
-    batched = {path: pair for path, pair in pairs.items() if all(isinstance(x, Tensor) and x.ndim for x in pair)}
-    if mine.keys() != theirs.keys() or not all(_is_same(*pair) for path, pair in pairs.items() if path not in batched):
+    if mine.keys() != theirs.keys():
         return None
-    counts = {(len(x), len(y)) for x, y in batched.values()}
-    if len(counts) != 1 or any((x.shape[1:], x.dtype) != (y.shape[1:], y.dtype) for x, y in batched.values()):
+    pairs, counts = {}, set()
+    for path, x in mine.items():
+        if x is (y := theirs[path]):
+            continue
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.ndim and y.ndim):
+            if not _is_same(x, y):
+                return None
+        elif x.shape[1:] != y.shape[1:] or x.dtype != y.dtype:
+            return None
+        else:
+            pairs[path] = x, y
+            counts.add((x.shape[0], y.shape[0]))
+    if len(counts) != 1:
         return None
-    return map_entries(own, lambda path, x: torch.cat(batched[path]) if path in batched else x), *counts.pop()
+    return map_entries(own, lambda path, x: torch.cat(pairs[path]) if path in pairs else x), *counts.pop()
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from lightning_ctc.functional._tensors import is_free_to_read
+from lightning_ctc.functional._tensors import YES, are_finite, both, full_precision, is_free_to_read
 
 POLICIES = {
     "joint": "both domains share one batch",
@@ -13,8 +13,8 @@ POLICIES = {
     "source": "separate batches, with running statistics from the source",
 }
 
-#: Groups of live tensors, each with their values at some moment.
-Saved = list[tuple[list[Tensor], list[Tensor]]]
+#: Groups of live tensors, each with their values at some moment in one tensor.
+Saved = list[tuple[list[Tensor], Tensor]]
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -40,25 +40,27 @@ class RunningStatistics:
         saved = []
         for names in (("running_mean", "running_var"), ("num_batches_tracked",)):
             found = (x for buffers in tracking for name in names if (x := buffers[name]) is not None)
-            # Through `.data`, restoring does not count as changing a tensor that backward still holds.
-            if live := [x.data for x in found if not nn.parameter.is_lazy(x)]:
-                saved.append((live, list(torch._foreach_add(live, 0))))
+            if live := [x for x in found if not nn.parameter.is_lazy(x)]:
+                saved.append((live, _joined(live)))
         return saved
 
     @staticmethod
     def restore(saved: Saved) -> None:
-        for live, copies in saved:
-            torch._foreach_copy_(live, copies)
+        for live, values in saved:
+            copies = values.split([len(x) for x in live]) if live[0].ndim else values.unbind()
+            # Through `.data`, restoring does not count as changing a tensor that backward still holds.
+            torch._foreach_copy_([x.data for x in live], list(copies))
 
     @classmethod
     def restore_unless_finite(cls, saved: Saved, healthy: Tensor) -> None:
         """Undo a step that overflowed, without waiting for an accelerator."""
         for live, _ in saved:
-            healthy = healthy & (torch.cat(live).abs().max() < torch.inf) if live[0].ndim else healthy
+            healthy = both(healthy, are_finite([full_precision(_joined(live)).sum()])) if live[0].ndim else healthy
         if is_free_to_read(healthy):
-            cls.restore([] if healthy else saved)
-            return
-        for live, copies in saved:
-            join = torch.cat if live[0].ndim else torch.stack
-            kept = join(live).where(healthy, join(copies))
-            cls.restore([(live, list(kept.split([len(x) for x in live]) if live[0].ndim else kept.unbind()))])
+            cls.restore([] if healthy is YES or healthy else saved)
+        else:
+            cls.restore([(live, _joined(live).where(healthy, values)) for live, values in saved])
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_ctc._batches import tensors
 from lightning_ctc.functional._tensors import full_precision, no_autocast, normalize
-from lightning_ctc.tap.graph import own_rows, plain, rows_fed
+from lightning_ctc.tap.graph import own_count, own_rows, plain, rows_fed
 from lightning_ctc.tap.plan import Site
 from lightning_ctc.tap.recording import LayerCall, Recording
 from lightning_ctc.tasks.base import Seen
@@ -56,9 +56,9 @@ def _features_of(head: LayerCall, recording: Recording, features: Features) -> T
         rows = own_rows(head, _as_rows(head.input, features))
     if not isinstance(head.output, Tensor):
         raise _not_flat_error(head.name, head.output)
-    if len(rows) != len(own_rows(head, head.output)):
+    if len(rows) != (count := own_count(head, head.output)):
         raise ValueError(
-            f"There are {len(rows)} rows of features but {len(own_rows(head, head.output))} of logits."
+            f"There are {len(rows)} rows of features but {count} of logits."
             " `features` must give one row a sample, from a layer that leads to the head."
         )
     return rows
@@ -72,7 +72,7 @@ def _as_rows(captured: Any, pool: Callable[[Any], Tensor] | None) -> Tensor:
             got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
             raise ValueError(f"`features` must return a (rows, features) tensor, but returned {got}.")
         return rows
-    rows = (*tensors(captured), torch.empty(0))[0]
+    rows = captured if isinstance(captured, Tensor) else (*tensors(captured), torch.empty(0))[0]
     if rows.ndim < 2:
         raise ValueError("The aligned layer gives no (rows, features) tensor. Name another layer in `features=`.")
     if rows.ndim == 3:

@@ -1,6 +1,6 @@
 """What one pass through the step called: its layers and its loss functions."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ class Recording(PausableMode):
         self.losses: list[LossCall] = []
         #: What the step returned, or the loss at whose backward pass it was stopped.
         self.result: Any = None
-        self.calls = Counter[nn.Module]()
+        self.calls: dict[nn.Module, int] = defaultdict(int)
         #: The hooked modules that are running, outermost first.
         self.inside: tuple[nn.Module, ...] = ()
         self.exploring, self.weighs_rows = exploring, weighs_rows

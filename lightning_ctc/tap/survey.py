@@ -91,9 +91,9 @@ class Surveyor:
         # A step may need training mode, as one that unpacks an auxiliary head's output does.
         for modules in (model.modules(), noisy_layers(model)):
             try:
-                hooks.record_layers(model, self.reader.overrides.layers(plan.layers))
-                hooks.surround(hooks.quiet)
-                hooks.recording = Recording(products=plan.head == FUNCTION)
+                hooks.follow(
+                    model, self.reader.overrides.layers(plan.layers), Recording(products=plan.head == FUNCTION)
+                )
                 with seeded(seed), torch.enable_grad(), self.precision(), torch.compiler.set_stance("force_eager"):
                     self.passes.begin_step(self.device)
                     recording = self.passes.run(step, batch, until, in_eval=[x for x in modules if x not in training])

@@ -76,7 +76,7 @@ class Tap:
         self._batches = TargetBatches(self._passes)
         self._census: Census | None = None
         self._pass: _SourcePass | None = None
-        self._watching = ExitStack()
+        self._watching: ExitStack | None = None
         self._before: Saved = []
         self._after: Saved = []
 
@@ -117,7 +117,11 @@ class Tap:
         self._trains_on_target, self.policy = False, "source" if chooses_policy else self.policy
 
     def stop_watching(self) -> None:
-        self._watching.close()
+        if self._pass is not None:
+            self._pass.recording.pause()
+        if self._watching is not None:
+            self._watching.close()
+            self._watching = None
 
     @contextmanager
     def following(
@@ -137,12 +141,12 @@ class Tap:
             self._hook_modules(recording)
             self._passes.begin_step(device)
             self._watch_provenance()
-            self._watching.enter_context(recording.running())
+            recording.resume()
             yield
         except BaseException as error:
             self.statistics.restore(self._before)
             self._after = []
-            if is_exploring and isinstance(error, LookupError) and len(list(entries(own_batch))) == 1:
+            if is_exploring and isinstance(error, LookupError) and len(entries(own_batch)) == 1:
                 raise no_labels_error(own_batch) from error
             raise
         finally:
@@ -188,9 +192,8 @@ class Tap:
         assert self.plan is not None
         hooks, before = self._hooks, self.statistics.save()
         try:
-            hooks.record_layers(self.model, self.overrides.layers(self.plan.layers))
-            hooks.surround(hooks.quiet)
-            hooks.recording = Recording(products=self.plan.head == FUNCTION, exploring=self._census is not None)
+            recording = Recording(products=self.plan.head == FUNCTION, exploring=self._census is not None)
+            hooks.follow(self.model, self.overrides.layers(self.plan.layers), recording)
             until, maker = Until(backward=self.plan.head), partial(self._passes.transfer, batch)
             result = self._passes.run(self._source_pass.step, maker, until).result
         finally:
@@ -229,6 +232,7 @@ class Tap:
 
     def _watch_provenance(self) -> None:
         if self._census is not None:
+            self._watching = ExitStack()
             # Watching every module and function would shatter a compiled graph.
             self._watching.enter_context(torch.compiler.set_stance("force_eager"))
             self._watching.enter_context(self._census.provenance.running())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_ctc._batches import cloned
 from lightning_ctc._isolation import RandomState, in_eval_mode
 from lightning_ctc._sharding import Shards
-from lightning_ctc.functional._tensors import no_autocast
+from lightning_ctc.functional._tensors import kind_of, no_autocast
 from lightning_ctc.tap.graph import Upstream
 from lightning_ctc.tap.hooks import Gate, Hooks, unchanged
 from lightning_ctc.tap.normalization import RunningStatistics
@@ -59,16 +59,23 @@ class TargetPasses:
         self._device, self._random = device, RandomState(device)
         self._grad = torch.is_grad_enabled()
         self._autocast = _autocast_state(device)
-        self._start = Snapshot(self._model)
+        if self._start is None or not self._start.catch_up():
+            self._start = Snapshot(self._model)
         statistics = set(map(id, self._statistics.buffers()))
-        held = [x for x in self._start.tensors() + self.shards.parameters() if id(x) not in statistics]
-        self._values = {
-            id(x): x.clone() for x in held if is_cheap_state(x) or (id(x) in self._written and not x.requires_grad)
-        }
-        self._weights = [(x, x._version) for x in held if not is_cheap_state(x) and not x.is_inference()]
+        self._values, self._weights = {}, []
+        for x in self._start.tensors() + self.shards.parameters():
+            if id(x) in statistics:
+                continue
+            is_cheap = is_cheap_state(x)
+            if is_cheap or (id(x) in self._written and not x.requires_grad):
+                self._values[id(x)] = x.clone()
+            if not is_cheap and not x.is_inference():
+                self._weights.append((x, x._version))
 
     def end_step(self) -> None:
-        self._start, self._values, self._weights = None, {}, []
+        self._values, self._weights = {}, []
+        if self._start is not None and not self._start.can_be_kept:
+            self._start = None
 
     def transfer(self, batch: Any) -> Any:
         """Call it inside :meth:`isolated`. The source's hooks run outside autocast too."""
@@ -185,5 +192,5 @@ class RefusedError(Exception):
 
 
 def _autocast_state(device: torch.device) -> tuple[torch.dtype, bool]:
-    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+    kind = kind_of(device) if torch.amp.is_autocast_available(kind_of(device)) else "cpu"
     return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from lightning_ctc import DomainAdaptation
 from lightning_ctc.data.stream import TargetStream
@@ -42,6 +42,12 @@ def test_shards_are_disjoint_cover_each_pass_and_change_between_passes(kind):
 def test_a_stream_resumes_where_it_was(kind, done):
     whole = take(LOADERS[kind](), 14)[0]
     assert take(LOADERS[kind](), 14 - done, position=take(LOADERS[kind](), done)[1])[0] == whole[done:]
+
+
+@pytest.mark.parametrize("order", [[3, 0, 2], [-1, 0, 2], torch.tensor([3, 0, 2])])
+def test_plain_tensors_give_the_batch_that_their_loader_would(order):
+    loader = DataLoader(TensorDataset(torch.randn(4, 2), torch.arange(4)), 3, sampler=order)
+    torch.testing.assert_close(next(TargetStream(loader, 5, 0, 1, (0, 0))), next(iter(loader)))
 
 
 def test_resuming_with_more_ranks_finishes_the_same_pass():
