@@ -2,16 +2,23 @@
 
     pip install skada skorch pytorch-adapt geomloss   # a missing peer is left out
     python recipes/speed.py mmd step operators unet scaling memory
+    python recipes/speed.py against --checkout ../older   # the step's cost beside another checkout's, in turns
 
 On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --precision bf16-mixed
 """
 
 import argparse
 import logging
+import multiprocessing
 import resource
+import statistics
+import sys
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -24,6 +31,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
+import lightning_ctc
 from lightning_ctc import CDAN, CIC, CTC, Domain, DomainAdaptation
 from lightning_ctc.functional import mmd2
 
@@ -67,6 +75,27 @@ class EveryOtherStep(DomainAdaptation):
             super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
 
+def step_times(
+    net: nn.Module, shape: tuple[int, ...], batch: int, steps: int, options: argparse.Namespace
+) -> tuple[Tensor, Tensor]:
+    """The milliseconds of each hand-written step, and of the callback's step after it."""
+    rows, labels = torch.randn(4 * batch, *shape), torch.arange(4 * batch) % 10
+    source, target = (
+        DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
+        for data in (TensorDataset(rows, labels), TensorDataset(rows + 1))
+    )
+    # Ten classes and a plain shift: the default recipe sharpens, which is its most costly.
+    model, adapt = Timed(net, target), EveryOtherStep(target)
+    settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
+    L.Trainer(max_epochs=1, callbacks=adapt, **settings).fit(model, source)
+    durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
+    return durations[:-1:2], durations[1::2]
+
+
+def mlp(options: argparse.Namespace) -> tuple[nn.Module, tuple[int, ...], int, int]:
+    return Network(torch.empty(1, 512), 10).layers, (512,), 64, 10 * options.steps
+
+
 def step(options: argparse.Namespace) -> None:
     size = options.image_size
     sized = {"img_size": size} if "vit" in options.backbone else {}
@@ -74,21 +103,11 @@ def step(options: argparse.Namespace) -> None:
     for name, net, shape, batch, steps in (
         (options.backbone, backbone, (3, size, size), 32, options.steps),
         ("the benchmark's CNN", Network(torch.empty(1, 1, 16, 16), 10).layers, (1, 16, 16), 64, 10 * options.steps),
-        ("the benchmark's MLP", Network(torch.empty(1, 512), 10).layers, (512,), 64, 10 * options.steps),
+        ("the benchmark's MLP", *mlp(options)),
     ):
         if net is None:
             continue
-        rows, labels = torch.randn(4 * batch, *shape), torch.arange(4 * batch) % 10
-        source, target = (
-            DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
-            for data in (TensorDataset(rows, labels), TensorDataset(rows + 1))
-        )
-        # Ten classes and a plain shift: the default recipe sharpens, which is its most costly.
-        model, adapt = Timed(net, target), EveryOtherStep(target)
-        settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
-        L.Trainer(max_epochs=1, callbacks=adapt, **settings).fit(model, source)
-        durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
-        plain, adapted = durations[:-1:2], durations[1::2]
+        plain, adapted = step_times(net, shape, batch, steps, options)
         ratio, added = (adapted / plain).median(), (adapted - plain).median()
         print(
             f"{name}: hand-written {plain.median():.2f} ms, defaults {adapted.median():.2f} ms, ratio {ratio:.3f},"
@@ -105,7 +124,7 @@ class Counting(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def operators(options: argparse.Namespace) -> None:
+def added_operators() -> float:
     """Views, and the backward pass, count too. The steps are from the second half of a run, when every loss is on."""
     rows, labels, counting, counts = torch.randn(256, 512), torch.arange(256) % 10, Counting(), []
     source, target = (
@@ -122,7 +141,49 @@ def operators(options: argparse.Namespace) -> None:
         L.Trainer(max_epochs=1, callbacks=EveryOtherStep(target), accelerator="cpu", barebones=True).fit(model, source)
     steps = torch.tensor(counts).diff()[110:190]
     # Of the hand-written step's, 64 + 1 only fetch the target's rows one by one.
-    print(f"Operators that the defaults add to the MLP's step: {(steps[1::2] - steps[::2]).float().mean() + 65:.0f}")
+    return float((steps[1::2] - steps[::2]).float().mean()) + 65
+
+
+def operators(options: argparse.Namespace) -> None:
+    print(f"Operators that the defaults add to the MLP's step: {added_operators():.0f}")
+
+
+def added_time(options: argparse.Namespace) -> tuple[float, float]:
+    """The median, and the mean, which includes the steps that explore, check or refit."""
+    plain, adapted = step_times(*mlp(options), options)
+    return float((adapted - plain).median()), float((adapted - plain).mean())
+
+
+def library() -> Path:
+    return Path(lightning_ctc.__file__).resolve().parents[1]
+
+
+def against(options: argparse.Namespace) -> None:
+    """This script times both libraries, each in a process of its own."""
+    if options.checkout is None or not (options.checkout / "lightning_ctc").is_dir():
+        sys.exit("`against` needs `--checkout`, a folder that holds another commit's `lightning_ctc`.")
+    with ExitStack() as stack:
+        workers = []
+        for checkout in (library(), options.checkout.resolve()):
+            # A spawned process starts with this one's path.
+            sys.path.insert(0, str(checkout))
+            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (options,))
+            workers.append(stack.enter_context(worker))
+            if (found := worker.submit(library).result()) != checkout:
+                sys.exit(f"The library was to come from {checkout}, but came from {found}.")
+            sys.path.remove(str(checkout))
+        ratios = []
+        for _ in range(options.turns):
+            (ours, our_mean), (theirs, their_mean) = (worker.submit(added_time, options).result() for worker in workers)
+            ratios.append((ours / theirs, our_mean / their_mean))
+            print(
+                f"Added to the MLP's step: {ours:.2f} ms against {theirs:.2f} ms, ratio {ratios[-1][0]:.2f};"
+                f" means {our_mean:.2f} ms against {their_mean:.2f} ms, ratio {ratios[-1][1]:.2f}",
+                flush=True,
+            )
+        median, of_means = map(statistics.median, zip(*ratios, strict=True))
+        ours, theirs = (worker.submit(added_operators).result() for worker in workers)
+    print(f"Over all turns: ratio {median:.2f}, of the means {of_means:.2f}; operators {ours:.0f} against {theirs:.0f}")
 
 
 class Segmenting(L.LightningModule):
@@ -181,6 +242,29 @@ def loss_call(make: Callable[..., nn.Module], rows: int, width: int, classes: in
     return work
 
 
+def default_loss_call(rows: int, width: int, classes: int, device: str) -> Work:
+    """Late in a run, with its memory full: ten calls, of which one refits the clusters."""
+    # Here, as the checkout that `against` runs this script on may lack it.
+    from lightning_ctc.engine.rules import losses_for
+
+    loss = losses_for("sharpen", 1e6, classes=classes)[0].to(device)
+    labels = torch.randint(classes, (rows,), device=device)
+
+    def batch(rows: int) -> Domain:
+        features = torch.randn(rows, width, device=device)
+        return Domain(features, torch.randn(rows, classes, device=device, requires_grad=True))
+
+    source, targets = batch(rows)._replace(labels=labels), [batch(rows) for _ in range(10)]
+    loss(source, batch(512), progress=0.0)
+
+    def work() -> int:
+        for target in targets:
+            torch.autograd.grad(loss(source, target, progress=0.9), target.logits)
+        return len(targets)
+
+    return work
+
+
 def peak_bytes(work: Work, device: str) -> int:
     """The most tensor memory that the work holds at once."""
     if device == "cuda":
@@ -199,9 +283,14 @@ def scaling(options: argparse.Namespace) -> None:
     shapes = [(rows, 256, 10), (10 * rows, 256, 10), (100 * rows, 256, 10), (rows, 2560, 10), (rows, 256, 100)]
     shapes += [(rows, 2048, classes) for classes in options.classes]
     shapes += [(32 * rows, 2048, classes) for classes in options.classes[-1:]]
-    for name, make in (("CIC", CIC), ("CDAN with BBSE", lambda **sizes: CDAN(estimator="bbse", **sizes))):
+    calls_of = {
+        "The default loss": default_loss_call,
+        "CIC": partial(loss_call, CIC),
+        "CDAN with BBSE": partial(loss_call, partial(CDAN, estimator="bbse")),
+    }
+    for name, call_of in calls_of.items():
         for shape in shapes:
-            work = loss_call(make, *shape, options.device)
+            work = call_of(*shape, options.device)
             megabytes, start = peak_bytes(work, options.device) / 1e6, now(options.device)
             calls = work()
             milliseconds = 1000 * (now(options.device) - start) / calls
@@ -218,8 +307,14 @@ def memory(options: argparse.Namespace) -> None:
     )
 
 
+def prepare(options: argparse.Namespace) -> None:
+    torch.set_num_threads(options.threads)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (mmd, step, operators, unet, scaling, memory)}
+    parts = {part.__name__: part for part in (mmd, step, operators, against, unet, scaling, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -227,15 +322,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
     parser.add_argument("--seconds", type=float, default=2, help="for each contender")
-    parser.add_argument("--turns", type=int, default=5, help="into which those seconds are split")
+    parser.add_argument("--turns", type=int, default=5, help="into which those seconds are split; in `against`, fits")
     parser.add_argument("--backbone", default="resnet18", help="a timm model, or none")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--checkout", type=Path, help="for `against`: the folder of another commit")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
+    prepare(options)
     # A process's peak memory never falls, so it is read before another part raises it.
     for name in sorted(options.parts, key=lambda name: name != "memory"):
         parts[name](options)

@@ -180,7 +180,7 @@ def test_the_speed_benchmark(run, monkeypatch):
     sizes = ["--rows=2", "--classes=12", "--seconds=0", "--backbone=test_resnet", "--image_size=32", "--steps=3"]
     output = run("speed.py", "mmd", "step", "scaling", *sizes)
     assert min(numbers(r"ours ([\d.]+) ms", output)) > 0 and "floor" in output
-    assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 14
+    assert len(numbers(r"ratio ([\d.]+)", output)) == 3 and len(numbers(r"([\d.]+) MB", output)) == 21
 
 
 def test_the_peak_of_memory_is_read_before_the_other_parts_run(run, monkeypatch):
