@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_ctc.diagnosis import Diagnosis
@@ -20,8 +21,9 @@ from lightning_ctc.functional._final_prior import (
     share_bounds,
     within_spread,
 )
-from lightning_ctc.functional._probe import agreement, probe_logits, ridge_fit
+from lightning_ctc.functional._probe import agreement, probe_logits, ridge_fit, shift_size
 from lightning_ctc.functional._tensors import normalize
+from lightning_ctc.functional._two_classes import Verdict, weigh_two_classes, widened
 from lightning_ctc.tasks.base import Task
 
 #: The final estimate reads at most this many rows, and no more than training did unless that is under `FEWEST_ROWS`.
@@ -33,6 +35,8 @@ DOUBT, MOST_MOVE, PROBE_DOUBT, PROBE_MOVE = 0.1, 1.0, 0.03, 2.0
 DOUBT_WITHOUT_SOURCE = 0.5
 #: The probe is used when its logits correlate this well with the model's.
 LEAST_AGREEMENT = 0.75
+#: And when the source's neighbour cut is above this: where classes are further apart, the network does better.
+LEAST_PROBED_CUT = 0.4
 #: Under a shift as large as the distance between two classes, this share of the rows may have crossed unseen.
 HIDDEN_SHARE = 0.2
 
@@ -66,14 +70,13 @@ class ClassEnding:
         has_unknown = self.learner.unknown is not None
         if not (corrects or estimates or has_unknown):
             return None
+        least_overlap = max(rules.MOST_OVERLAP, LEAST_PROBED_CUT / self.task.num_classes)
         probes = (
-            corrects
-            and self._inputs_differ
-            and not self.mixes
-            and self.findings.get("overlap", 0.0) > rules.MOST_OVERLAP
+            corrects and self._inputs_differ and not self.mixes and self.findings.get("overlap", 0.0) > least_overlap
         )
-        needs = {"features": probes or has_unknown, "inputs": probes}
-        target = self.looks.target(self.task, min(self._rows, TARGET_ROWS // (2 if probes else 1)), **needs)
+        is_wide = probes or (estimates and self._weighs)
+        needs = {"features": is_wide or has_unknown, "inputs": probes}
+        target = self.looks.target(self.task, min(self._rows, TARGET_ROWS // (2 if is_wide else 1)), **needs)
         if target is None:
             return NO_ROWS
         needs_source = has_unknown or not (recipe.losses or self.mixes)
@@ -105,6 +108,16 @@ class ClassEnding:
         return self.found is None or self.found.shift != "balance"
 
     @property
+    def _is_adapted(self) -> bool:
+        return bool(self.learner.recipe.losses) or self._action == "stand back"
+
+    @property
+    def _weighs(self) -> bool:
+        """Whether a change of balance is weighed against a move of the scores."""
+        has_source = self.findings.get("has_source", True)
+        return self.task.num_classes == 2 and self._inputs_differ and has_source and not self._is_adapted
+
+    @property
     def _rows(self) -> int:
         return max(FEWEST_ROWS, int(self.learner.running.class_rows.sum()))
 
@@ -120,12 +133,25 @@ class ClassEnding:
         source_rows = min(self.looks.source_rows, float(running.class_rows.sum()))
         source_prior = normalize(running.source_prior.float().cpu() * source_rows + 0.5)
         offsets, change = torch.zeros_like(source_prior), None
-        if self.learner.recipe.losses or self._action == "stand back":
+        probe = None if self._is_adapted else self._probe(source, target, source_prior)
+        hidden = shifted * HIDDEN_SHARE * self.findings.get("distance", 0.0) / (len(source_prior) - 1) ** 2
+        if given is None and (verdict := self._weigh(source, target, probe, source_prior)) is not None:
+            self.edits.ending["prior"] = torch.stack([1 - verdict.share, verdict.share])
+            self.edits.ending["bounds"] = widened(
+                verdict.bounds, source_prior[1], self.findings.get("distance", 0.0), hidden
+            )
+            if probe is None:
+                offsets[1] = -verdict.threshold
+            else:
+                wanted = verdict.slope * (probe[1].diff() - verdict.threshold) - target.logits.diff()
+                change, offsets = ridge_fit(target.features, torch.cat([-wanted, wanted], 1) / 2)
+            return self._correct(offsets, change) if corrects else None
+        if self._is_adapted:
             # The adapted model has taken on the target's balance already.
             logits, prior = target.logits, target.logits.softmax(1).mean(0)
-        elif (better := self._probe(source, target, source_prior)) is not None:
-            prior, move = self._move(better, source_prior, given, PROBE_DOUBT, PROBE_MOVE)
-            change, offsets = ridge_fit(target.features, better + move - target.logits)
+        elif probe is not None:
+            prior, move = self._move(probe[1], source_prior, given, PROBE_DOUBT, PROBE_MOVE)
+            change, offsets = ridge_fit(target.features, probe[1] + move - target.logits)
             logits = target.logits + target.features @ change.T + offsets
         else:
             factor, centring = self._calibration(source, source_prior)
@@ -134,17 +160,27 @@ class ClassEnding:
                 move = self._move(target.logits, source_prior, given, DOUBT_WITHOUT_SOURCE, MOST_MOVE)[1]
             logits, offsets = factor * target.logits + centring + move, (centring + move) / factor
         if given is None:
-            slack = calibration_slack(logits.softmax(1), max(1.0, source_rows))
-            slack += shifted * HIDDEN_SHARE * self.findings.get("distance", 0.0) / (len(prior) - 1) ** 2
+            slack = calibration_slack(logits.softmax(1), max(1.0, source_rows)) + hidden
             self.edits.ending["prior"] = prior
             self.edits.ending["bounds"] = share_bounds(prior, len(logits), inputs_differ=shifted, slack=slack)
-        if not corrects:
-            return None
+        return self._correct(offsets, change) if corrects else None
+
+    def _correct(self, offsets: Tensor, change: Tensor | None) -> str | None:
         if not self.edits.move_logits(offsets, self.task):
             return NO_BIAS
         if change is not None:
             self.edits.add_to_weight(change)
         return None
+
+    def _weigh(
+        self, source: Look | None, target: Look, probe: tuple[Tensor, Tensor] | None, source_prior: Tensor
+    ) -> Verdict | None:
+        if source is None or not self._weighs:
+            return None
+        labels = source.labels.argmax(1)
+        shift = shift_size(source.features, F.one_hot(labels, 2).float(), target.features)
+        own, theirs = (logits.diff()[:, 0] for logits in probe or (source.logits, target.logits))
+        return weigh_two_classes(own, labels == 1, theirs, target.logits.argmax(1) == 1, source_prior[1], shift)
 
     def _move(
         self, logits: Tensor, source_prior: Tensor, given: Tensor | None, doubt: float, most: float
@@ -163,11 +199,11 @@ class ClassEnding:
             return 1.0, centring_offsets(source.logits, source.labels, source_prior)
         return calibration(source.logits, source.labels, source_prior)
 
-    def _probe(self, source: Look | None, target: Look, source_prior: Tensor) -> Tensor | None:
-        """Where classes overlap the network has fitted noise, and is too sure of it for EM."""
+    def _probe(self, source: Look | None, target: Look, source_prior: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Both domains' logits. Where classes overlap the network has fitted noise, and is too sure of it."""
         if source is None or not 0 < source.inputs.shape[1] == target.inputs.shape[1]:
             return None
         if len(target.logits) < 2 * target.logits.shape[1] or not self.edits.gives(target.features, target.logits):
             return None
         logits = probe_logits(source.inputs, source.labels, target.inputs, source_prior)
-        return logits if agreement(logits, target.logits) > LEAST_AGREEMENT else None
+        return logits if agreement(logits[1], target.logits) > LEAST_AGREEMENT else None

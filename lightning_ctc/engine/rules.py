@@ -202,6 +202,9 @@ def _under_a_shift(evidence: str, cut: float, classes: int, *, has_batch_norm: b
             f"The classes overlap: neighbouring rows differ in class {cut:.0%} as often as by chance, so sharper"
             f" predictions would split the target in the wrong place. {_CORRECTING}, with caution."
         )
+    elif classes == 2:
+        action = "correct"
+        reason = f"Of two classes, sharper predictions would split the common one. {_CORRECTING}, with caution."
     elif has_batch_norm:
         action, reason = "sharpen", "The classes lie apart, so the features are adapted and sharpened."
     else:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics.functional.classification import binary_auroc
 
 from lightning_ctc import MMD, AdaptationLoss, DomainAdaptation
+from lightning_ctc.functional._labels import as_class_logits
 from tests.helpers import Adam, Model, accuracy, assert_same_weights, blobs, fit, loader
 
 SKEWED = torch.tensor([0.8, 0.15, 0.05])
@@ -77,6 +78,21 @@ def test_classes_that_lie_apart_are_adapted(norm, shift, action):
     assert accuracy(model, x, y) > 0.98 and accuracy(model, x, y) >= accuracy(reference, x, y) + 0.05 * norm
     assert adapt.state_dict()["batch_norm"] == ("joint" if norm else "source")
     torch.testing.assert_close(adapt.target_prior, torch.tensor([0.25, 0.5, 0.25]), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_two_classes_that_lie_apart_are_not_sharpened_and_their_move_is_undone(outputs):
+    def rows(counts, shift):
+        y = torch.repeat_interleave(torch.tensor(counts))
+        return 0.5 * torch.randn(len(y), 6) + torch.eye(6)[0] * (3 * y[:, None] - 1.5) + shift, y
+
+    source, (x, y) = loader(*rows([300, 300], 0.0), batch_size=600), rows([420, 180], 1.5)
+    reference, model = (Stepping(outputs=outputs, norm=True) for _ in range(2))
+    adapt = train(model, source, loader(x, batch_size=60), steps=40)
+    assert adapt.diagnosis.action == "correct" and "split the common one" in adapt.diagnosis.reason
+    assert_same_weights(model.backbone, plain(reference, source, 40).backbone, atol=0)
+    before, after = ((as_class_logits(m.eval()(x)).argmax(1) == y).float().mean() for m in (reference, model))
+    assert after > before + 0.1 and covers(adapt, torch.tensor([0.7, 0.3]))
 
 
 def test_batch_norm_over_positions_keeps_the_domains_apart():
