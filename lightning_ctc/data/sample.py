@@ -86,4 +86,6 @@ def _drawn_from(sampler: Any) -> list[Any]:
     drawn = list(itertools.islice(copy.copy(sampler), MOST_INDICES))
     for generator, state in states:
         generator.set_state(state)
+    if set(map(type, drawn)) == {int}:
+        return drawn
     return [item.item() if isinstance(item, torch.Tensor) and not item.ndim else item for item in drawn]
