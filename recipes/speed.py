@@ -243,24 +243,24 @@ def loss_call(make: Callable[..., nn.Module], rows: int, width: int, classes: in
 
 
 def default_loss_call(rows: int, width: int, classes: int, device: str) -> Work:
-    """Late in a run, with its memory full: ten calls, of which one refits the clusters."""
+    """Late in a run, with its memory full: 26 calls, of which ten take the agreements and one refits the clusters."""
     # Here, as the checkout that `against` runs this script on may lack it.
     from lightning_ctc.engine.rules import losses_for
 
-    loss = losses_for("sharpen", 1e6, classes=classes)[0].to(device)
+    loss = losses_for("sharpen", 1e6)[0].to(device)
     labels = torch.randint(classes, (rows,), device=device)
 
     def batch(rows: int) -> Domain:
         features = torch.randn(rows, width, device=device)
         return Domain(features, torch.randn(rows, classes, device=device, requires_grad=True))
 
-    source, targets = batch(rows)._replace(labels=labels), [batch(rows) for _ in range(10)]
+    source, targets = batch(rows)._replace(labels=labels), [batch(rows) for _ in range(13)]
     loss(source, batch(512), progress=0.0)
 
     def work() -> int:
-        for target in targets:
+        for target in 2 * targets:
             torch.autograd.grad(loss(source, target, progress=0.9), target.logits)
-        return len(targets)
+        return 2 * len(targets)
 
     return work
 

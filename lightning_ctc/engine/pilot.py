@@ -145,6 +145,10 @@ class Pilot:
     def _has_source(self) -> bool:
         return self._options.trained is None or self._options.trained.has_source
 
+    @property
+    def _has_labels(self) -> bool:
+        return self._options.labelled_target is not None
+
     def _share_ending(self, learner: Learner, task: Task, edits: Edits) -> ShareEnding:
         may_normalize = self._options.batch_norm == "auto" or not self._has_source
         return ShareEnding(self._looks, edits, learner, task, may_normalize, self._has_source)
@@ -168,7 +172,9 @@ class Pilot:
         if source is None or target is None:
             return rules.unmeasured("the step gave no finite, labelled rows outside training"), self.findings
         has_batch_norm = any(layer.training or trained is not None for layer in layers)
-        return rules.first_look(source, target, has_batch_norm=has_batch_norm, is_trained=trained is not None)
+        return rules.first_look(
+            source, target, has_batch_norm=has_batch_norm, is_trained=trained is not None, has_labels=self._has_labels
+        )
 
     def _count_source(self, learner: Learner, task: Task) -> None:
         """A trained model may need no more steps, from which to count the source's classes."""
@@ -198,11 +204,8 @@ class Pilot:
             return
         rank_zero_info(f"DomainAdaptation: {self.diagnosis.reason}")
         if task.has_one_class or not task.has_logits:
-            has_labels = self._options.labelled_target is not None
             view_width = self.findings["view"][1].shape[1] if "view" in self.findings else 0
-            losses = rules.losses_for(
-                action, self._looks.target_rows, view_width, classes=task.num_classes, has_labels=has_labels
-            )
+            losses = rules.losses_for(action, self._looks.target_rows, view_width, has_labels=self._has_labels)
         elif learner.recipe.is_default:
             losses, is_auto = rules.losses_for_shares(task), False
         if losses:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -39,6 +39,10 @@ MOST_MOMENTS = 0.008
 #: Above this one-sided distance, the target seems to hold rows of no known class, given so many rows.
 MOST_ONE_SIDED, FEWEST_FOR_UNKNOWN = 0.2, 32
 
+#: The agreements change slowly, so they are taken on this share of the steps. It is far from every simple fraction,
+#: or a target that repeats in order would always give them the same rows.
+AGREEING_SHARE = 0.382
+
 #: After so many checks, too little of the run is left to start again.
 CHECKS_THAT_GO_BACK = 2
 
@@ -50,7 +54,9 @@ WENT_ON = (
 _CORRECTING = "So the features are left alone, and the head is corrected for the target's class balance"
 
 
-def first_look(source: Look, target: Look, *, has_batch_norm: bool, is_trained: bool) -> tuple[Diagnosis, Findings]:
+def first_look(
+    source: Look, target: Look, *, has_batch_norm: bool, is_trained: bool, has_labels: bool
+) -> tuple[Diagnosis, Findings]:
     labels, classes = source.labels.argmax(1), source.labels.shape[1]
     residual, distance = residual_shift(source.features, source.labels, target.features)
     cut = neighbor_cut(source.features, labels)
@@ -64,7 +70,8 @@ def first_look(source: Look, target: Look, *, has_batch_norm: bool, is_trained: 
     # A small sample lacks known classes by chance.
     is_enough = min(len(source.features), len(target.features)) >= max(FEWEST_FOR_UNKNOWN, 2 * classes)
     findings["seems_unknown"] = is_enough and one_sided_distance(source.features, target.features) > MOST_ONE_SIDED
-    found = _under_a_shift(f"The inputs differ: {left}.", cut, classes, has_batch_norm=has_batch_norm)
+    evidence = f"The inputs differ: {left}."
+    found = _under_a_shift(evidence, cut, classes, has_batch_norm=has_batch_norm, has_labels=has_labels)
     if found.action != "correct" and 0 < source.inputs.shape[1] == target.inputs.shape[1]:
         view_cut = neighbor_cut(View.of(source.inputs)(source.inputs), labels)
         if view_cut < cut + VIEW_SLACK:
@@ -171,18 +178,17 @@ def without_correction(found: Diagnosis, option: str) -> Diagnosis:
 
 
 def losses_for(
-    action: str, target_rows: float, view_width: int = 0, *, classes: int = 3, has_labels: bool = False
+    action: str, target_rows: float, view_width: int = 0, *, has_labels: bool = False
 ) -> list[AdaptationLoss]:
     # A longer memory than the target would hold each row's own earlier prediction several times.
     searched = int(max(NEIGHBORS, min(MEMORY, target_rows)))
+    sharpening = partial(Sharpening, searched=searched, agreeing_share=AGREEING_SHARE)
     if action == "sharpen":
-        # Labelled rows get a head start, to say which cluster is which class. Without them, MCC would split the
-        # common one of two classes.
-        delay = 0.1 if has_labels else 0.0 if classes > 2 else None
-        options: dict[str, Any] = {"balance": 0.25, "searched": searched, "view_width": view_width}
-        return [Sharpening(confusion_delay=delay, neighbor_delay=0.25, **options)]
+        # Labelled rows get a head start, to say which cluster is which class.
+        delay = 0.1 if has_labels else 0.0
+        return [sharpening(confusion_delay=delay, neighbor_delay=0.25, balance=0.25, view_width=view_width)]
     if action == "refine":
-        return [Sharpening(confusion_delay=None, neighbor_delay=0.4, balance=0.5, searched=searched, view_width=0)]
+        return [sharpening(confusion_delay=None, neighbor_delay=0.4, balance=0.5, view_width=0)]
     return [CIC()] if action == "align" else []
 
 
@@ -195,14 +201,16 @@ def labelled_weight(found: Diagnosis | None, task: Task) -> float:
     return 0.02 if task.has_one_class and found is not None and found.action == "correct" else 0.5
 
 
-def _under_a_shift(evidence: str, cut: float, classes: int, *, has_batch_norm: bool) -> Diagnosis:
+def _under_a_shift(
+    evidence: str, cut: float, classes: int, *, has_batch_norm: bool, has_labels: bool = False
+) -> Diagnosis:
     if cut / classes > MOST_OVERLAP:
         action = "correct"
         reason = (
             f"The classes overlap: neighbouring rows differ in class {cut:.0%} as often as by chance, so sharper"
             f" predictions would split the target in the wrong place. {_CORRECTING}, with caution."
         )
-    elif classes == 2:
+    elif classes == 2 and not has_labels:
         action = "correct"
         reason = f"Of two classes, sharper predictions would split the common one. {_CORRECTING}, with caution."
     elif has_batch_norm:

@@ -31,6 +31,7 @@ from lightning_ctc.engine.view import View
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
 from lightning_ctc.losses.faults import Faults
 from lightning_ctc.losses.objective import Outcome
+from lightning_ctc.losses.sharpening import Sharpening
 from lightning_ctc.tap.graph import plain
 from lightning_ctc.tap.head import check_layer
 from lightning_ctc.tap.recording import FUNCTION
@@ -230,8 +231,9 @@ class Run:
         return task
 
     def _read_view(self) -> Tensor | None:
-        found, has_losses = self.pilot.findings.get("view"), self.learner and self.learner.recipe.losses
-        return View(*found).of_inputs(self.tap.target_input()) if found and has_losses and self.tap.plan else None
+        found, losses = self.pilot.findings.get("view"), self.learner.recipe.losses if self.learner else ()
+        is_read = any(isinstance(loss, Sharpening) and loss.agrees_next for loss in losses)
+        return View(*found).of_inputs(self.tap.target_input()) if found and is_read and self.tap.plan else None
 
     def _evaluate(self, task: Task, rows: Rows, progress: float, mixed: bool) -> Outcome:
         """Update the prior, and sum our losses on the rows that seem to be of a known class."""

@@ -37,6 +37,8 @@ class Sharpening(AdaptationLoss):
         balance: As in :class:`NeighborAgreement`.
         searched: How many of the latest rows can be neighbours.
         view_width: That of the view of the raw inputs, which joins the features in both agreements; 0 for none.
+        agreeing_share: The share of the steps on which rows are remembered and both agreements are taken, at a weight
+            that makes up for the others. Checkpoints that do not name it were trained with 1.
     """
 
     _needs_logits = True
@@ -48,27 +50,42 @@ class Sharpening(AdaptationLoss):
     intercepts: Tensor
 
     def __init__(
-        self, *, confusion_delay: float | None, neighbor_delay: float, balance: float, searched: int, view_width: int
+        self,
+        *,
+        confusion_delay: float | None,
+        neighbor_delay: float,
+        balance: float,
+        searched: int,
+        view_width: int,
+        agreeing_share: float = 1.0,
     ) -> None:
         super().__init__()
         self.confusion_delay, self.neighbor_delay, self.balance = confusion_delay, neighbor_delay, balance
-        self.searched, self.view_width = searched, view_width
+        self.searched, self.view_width, self.agreeing_share = searched, view_width, agreeing_share
         # On the host, where they can be read without waiting for a GPU.
-        self._filled = self._taught = 0
+        self._filled = self._taught = self._steps = 0
+
+    @property
+    def agrees_next(self) -> bool:
+        """Whether the next call takes the agreements, and so reads the view."""
+        return self._steps * self.agreeing_share % 1 < self.agreeing_share
 
     def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
         assert target.logits is not None
-        terms = self._weighted_terms(target.features.detach(), target.logits.detach(), context)
-        total = weighted_sum(target.logits, list(terms.values())) if terms else None
-        return total, {name: term.value for name, (_, term) in terms.items()}
-
-    def _weighted_terms(self, features: Tensor, logits: Tensor, context: Context) -> dict[str, tuple[float, Term]]:
-        done, filled, terms = host_progress(context), self._filled, {}
+        done, logits, terms = host_progress(context), target.logits.detach(), {}
         if self.confusion_delay is not None:
             weight = delayed_ramp(done, self.confusion_delay) if self.confusion_delay else 1.0
             terms["mcc"] = weight, self._confusion(logits)
-        if done < min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START and filled:
-            return terms
+        is_needed = done >= min(self.neighbor_delay, CLUSTER_DELAY) - HEAD_START
+        if not self._filled or (is_needed and self.agrees_next):
+            terms |= self._agreements(target.features.detach(), logits, context)
+        self._put(_steps=self._steps + 1)
+        total = weighted_sum(target.logits, list(terms.values())) if terms else None
+        # A step that is logged may be one without the agreements, so their last values stand.
+        return total, self.terms | {name: term.value for name, (_, term) in terms.items()}
+
+    def _agreements(self, features: Tensor, logits: Tensor, context: Context) -> dict[str, tuple[float, Term]]:
+        done, filled, terms = host_progress(context), self._filled, {}
         memory, shares = self.rows, logits.softmax(1)
         view = view_of(context, self.view_width, features)
         # Its parts are the direction, the view, the features and the prediction.
@@ -79,14 +96,15 @@ class Sharpening(AdaptationLoss):
             kept = min(filled, self.searched)
             votes = balanced_votes(memory[:kept, -classes:], self.balance)
             votes = nearest_votes(rows[:, key], memory[:kept, key], votes, min(NEIGHBORS, kept))
-            terms["neighbors"] = delayed_ramp(done, self.neighbor_delay), agreement_term(shares, votes)
+            weight = delayed_ramp(done, self.neighbor_delay)
+            terms["neighbors"] = weight / self.agreeing_share, agreement_term(shares, votes)
         if done > CLUSTER_DELAY and filled:
             if self._taught % REFIT_PERIOD == 0:
                 self._fit_clusters(memory[:filled, point], memory[:filled, -classes:])
             self._put(_taught=self._taught + 1)
             taught = torch.addmm(self.intercepts, rows[:, point], self.coefficients).softmax(1)
             weight = CLUSTER_WEIGHT * delayed_ramp(done, CLUSTER_DELAY)
-            terms["clusters"] = weight, cross_entropy_term(shares, logits.log_softmax(1), taught)
+            terms["clusters"] = weight / self.agreeing_share, cross_entropy_term(shares, logits.log_softmax(1), taught)
         rows = every_nth(rows, MEMORY)
         self._put(rows=torch.cat([rows, memory[: MEMORY - len(rows)]]), _filled=min(MEMORY, filled + len(rows)))
         return terms
@@ -110,7 +128,7 @@ class Sharpening(AdaptationLoss):
         self.register_buffer("intercepts", torch.zeros(num_classes))
 
     def get_extra_state(self) -> Any:
-        return torch.tensor([self._filled, self._taught])
+        return torch.tensor([self._filled, self._taught, self._steps])
 
     def set_extra_state(self, state: Any) -> None:
-        self._filled, self._taught = state.tolist()
+        self._filled, self._taught, self._steps = (*state.tolist(), 0)[:3]

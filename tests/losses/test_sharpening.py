@@ -11,11 +11,17 @@ from lightning_ctc.engine.view import View, raw_rows
 from lightning_ctc.functional._clusters import cluster_head
 from lightning_ctc.functional._predictions import class_confusion, class_masses, nearest_votes
 from lightning_ctc.functional._sharpening import agreement_term, confusion_term, cross_entropy_term, weighted_sum
+from lightning_ctc.losses.sharpening import Sharpening
 from tests.helpers import domains
 
 
+def sharpening(**options):
+    usual = {"confusion_delay": 0.0, "neighbor_delay": 0.25, "balance": 0.25, "searched": 512, "view_width": 0}
+    return Sharpening(**usual | options)
+
+
 def test_it_is_mcc_and_both_agreements():
-    (joined,), parts = losses_for("sharpen", 512), [MCC(temperature=2.3, memory=0.9), NeighborAgreement(balance=0.25)]
+    joined, parts = sharpening(), [MCC(temperature=2.3, memory=0.9), NeighborAgreement(balance=0.25)]
     first, second = domains(m=40, grad=True), domains(m=40, grad=True)
     for batches in (first, second):
         value, expected = joined(*batches, progress=0.5), sum(part(*batches, progress=0.5) for part in parts)
@@ -24,6 +30,27 @@ def test_it_is_mcc_and_both_agreements():
     expected = expected + 0.3 * math.tanh(5 / 6) * torch.nn.functional.cross_entropy(second[1].logits, taught)
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, second[1].logits)[0] for x in (value, expected)))
+
+
+def test_agreements_on_a_quarter_of_the_steps_pull_four_times_as_hard_and_stay_in_the_log():
+    sparse, always, confusion = sharpening(agreeing_share=0.25), sharpening(), MCC(temperature=2.3, memory=0.9)
+    for step in range(14):
+        batches, earlier = domains(m=40, grad=True), sparse.terms
+        value, expected = sparse(*batches, progress=0.5), confusion(*batches, progress=0.5)
+        if step % 4 == 0:
+            # It is given only these batches, so it remembers the same rows.
+            expected = expected + 4 * (always(*batches, progress=0.5) - always.terms["mcc"])
+        torch.testing.assert_close(value, expected)
+        assert step < 5 or (sparse.terms["neighbors"] == earlier["neighbors"]) == (step % 4 > 0)
+
+
+@pytest.mark.parametrize("batches", [2, 3, 4, 5, 8])
+def test_each_batch_of_a_target_that_repeats_in_order_gets_its_turn(batches):
+    (loss,), batch, turns = losses_for("sharpen", 512), domains(m=8), torch.zeros(batches)
+    for step in range(100 * batches):
+        turns[step % batches] += loss.agrees_next
+        loss(*batch, progress=0.0)
+    assert ((turns / 100 - loss.agreeing_share).abs() < 0.05).all()
 
 
 @pytest.mark.parametrize("masked", [False, True])
