@@ -18,7 +18,10 @@ from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, Domain
 ROOT = Path(__file__).parent.parent
 WIDTH, FEATURES, CLASSES = 6, 8, 3
 SIZES = {"num_features": FEATURES, "num_classes": CLASSES}
-VERDICTS = "The (estimated target prior is unreliable|target's predictions collapsed|discriminator won|target seems to)"
+VERDICTS = (
+    "The (estimated target prior is unreliable|target's predictions collapsed|discriminator won|target seems to"
+    "|correction changed the class)"
+)
 
 LOSSES = {
     "mmd": MMD,

@@ -39,6 +39,8 @@ LEAST_AGREEMENT = 0.75
 LEAST_PROBED_CUT = 0.4
 #: Under a shift as large as the distance between two classes, this share of the rows may have crossed unseen.
 HIDDEN_SHARE = 0.2
+#: The user is warned when a correction that a shift may have misled changes the class of more of the rows than this.
+MOST_CHANGED = 0.2
 
 NO_ROWS = (
     "The final model gave no finite logits on the target, so its prior was not estimated again, nor corrected for."
@@ -46,6 +48,11 @@ NO_ROWS = (
 NO_BIAS = (
     "The head has no bias that can carry the correction for the target's class balance, so that is not in the model."
     " Pass its logits through the callback's `adjust_logits`."
+)
+MANY_CHANGED = (
+    f"The correction changed the class of over {MOST_CHANGED:.0%} of the target's rows. It rests on an estimate that a"
+    " shift of the inputs can mislead, so it may have lost as much accuracy as it could gain. Check it with `compare`"
+    " and 50 labels, or pass the prior if you know it."
 )
 
 
@@ -62,7 +69,7 @@ class ClassEnding:
     mixes: bool
 
     def finish(self) -> str | None:
-        """Fills in ``edits.ending``. Returns what could not be done, if anything."""
+        """Fills in ``edits.ending``. Returns what the user must be warned of, if anything."""
         recipe, given = self.learner.recipe, self.learner.priors().target
         acts = self.found is not None and given is not None and not recipe.reweight
         corrects = acts and self._action == "correct"
@@ -145,7 +152,7 @@ class ClassEnding:
             else:
                 wanted = verdict.slope * (probe[1].diff() - verdict.threshold) - target.logits.diff()
                 change, offsets = ridge_fit(target.features, torch.cat([-wanted, wanted], 1) / 2)
-            return self._correct(offsets, change) if corrects else None
+            return self._correct(target, offsets, change, is_doubted=True) if corrects else None
         if self._is_adapted:
             # The adapted model has taken on the target's balance already.
             logits, prior = target.logits, target.logits.softmax(1).mean(0)
@@ -163,14 +170,17 @@ class ClassEnding:
             slack = calibration_slack(logits.softmax(1), max(1.0, source_rows)) + hidden
             self.edits.ending["prior"] = prior
             self.edits.ending["bounds"] = share_bounds(prior, len(logits), inputs_differ=shifted, slack=slack)
-        return self._correct(offsets, change) if corrects else None
+        return self._correct(target, offsets, change, is_doubted=shifted and given is None) if corrects else None
 
-    def _correct(self, offsets: Tensor, change: Tensor | None) -> str | None:
+    def _correct(self, target: Look, offsets: Tensor, change: Tensor | None, *, is_doubted: bool) -> str | None:
         if not self.edits.move_logits(offsets, self.task):
             return NO_BIAS
+        corrected = target.logits + offsets
         if change is not None:
             self.edits.add_to_weight(change)
-        return None
+            corrected += target.features @ change.T
+        changed = (corrected.argmax(1) != target.logits.argmax(1)).float().mean()
+        return MANY_CHANGED if is_doubted and changed > MOST_CHANGED else None
 
     def _weigh(
         self, source: Look | None, target: Look, probe: tuple[Tensor, Tensor] | None, source_prior: Tensor

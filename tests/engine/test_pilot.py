@@ -95,6 +95,24 @@ def test_two_classes_that_lie_apart_are_not_sharpened_and_their_move_is_undone(o
     assert after > before + 0.1 and covers(adapt, torch.tensor([0.7, 0.3]))
 
 
+@pytest.mark.parametrize(
+    ("counts", "prior", "changes", "warns"),
+    [([60, 540], "auto", True, True), ([480, 120], "auto", False, False), ([60, 540], [0.1, 0.9], True, False)],
+)
+def test_a_correction_that_changes_many_rows_on_an_estimate_says_so(counts, prior, changes, warns):
+    def rows(counts, shift):
+        y = torch.repeat_interleave(torch.tensor(counts))
+        return torch.randn(len(y), 6) + torch.eye(6)[0] * (1.5 * y[:, None]) + shift * torch.eye(6)[1], y
+
+    source, x = loader(*rows([480, 120], 0.0), batch_size=600), rows(counts, 1.0)[0]
+    reference, model = plain(Adam(outputs=2), source, 40), Adam(outputs=2)
+    with mock.patch("lightning_ctc.engine.pilot.rank_zero_warn") as warn:
+        adapt = train(model, source, loader(x, batch_size=60), steps=40, prior=prior)
+    changed = (reference(x).argmax(1) != model(x).argmax(1)).float().mean()
+    assert adapt.diagnosis.shift == "inputs" and (changed > 0.2) == changes
+    assert ("changed the class of over 20%" in adapt.diagnosis.reason) == warn.called == warns
+
+
 def test_batch_norm_over_positions_keeps_the_domains_apart():
     model, (source, target, *_) = Model(), problem(shift=1.5, spread=0.3)
     model.backbone = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(6, 8))
