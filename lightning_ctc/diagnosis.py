@@ -1,6 +1,6 @@
 """What a run found out about the shift, and what it did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,17 +10,24 @@ class Diagnosis:
     Attributes:
         shift: ``"balance"`` if a change of class balance explains the target, ``"inputs"`` if the inputs differ as
             well, and ``"unknown"`` if that could not be measured.
-        action: ``"correct"``: train as without adaptation, then correct the head's bias for the target's balance.
-            ``"sharpen"`` and ``"refine"``: adapt the features, strongly or gently. ``"wait"``: choose between those
-            two later. ``"stand back"``: the run went wrong, and adaptation was stopped. ``"normalize"``: for pixels,
-            tokens or several labels, BatchNorm takes the target's statistics, and the bias is corrected.
-            ``"align"``: a regression's recipe. ``"watch"``: nothing, as ``losses=[]`` asks.
-        reason: The evidence and the action, in plain sentences.
+        action: ``"correct"``: train as without adaptation, and correct the head's bias for the target's balance.
+            ``"sharpen"`` and ``"refine"``: adapt the features, strongly or gently. ``"normalize"``: give BatchNorm the
+            target's statistics, and correct the bias. ``"align"``: a regression's recipe. ``"watch"``: the model was
+            not changed. ``"wait"``: not chosen yet, only during training. An earlier release's checkpoint may say
+            ``"stand back"``: its adaptation was stopped.
+        found: The evidence, in a plain sentence.
+        done: What was done, and why.
+        reason: Both of those.
         residual: The MMD² that the best class shares leave, in standard deviations of chance. Above 2, the inputs
             differ.
     """
 
     shift: str
     action: str
-    reason: str
+    found: str = field(repr=False)
+    done: str = field(repr=False)
+    reason: str = field(init=False)
     residual: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", f"{self.found} {self.done}")

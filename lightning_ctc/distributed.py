@@ -1,7 +1,8 @@
 """The global batch: every rank's rows, with gradients that DDP's averaging makes equal to one process's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,6 +19,7 @@ __all__: list[str] = []
 T = TypeVar("T")
 
 _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
+_is_alone = False
 
 
 class Shard(NamedTuple):
@@ -28,7 +30,18 @@ class Shard(NamedTuple):
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _is_alone else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as a single process would. After an exception, the other ranks may never come to a collective."""
+    global _is_alone
+    earlier, _is_alone = _is_alone, True
+    try:
+        yield
+    finally:
+        _is_alone = earlier
 
 
 def rank() -> int:

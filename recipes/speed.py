@@ -1,24 +1,18 @@
 """What adaptation costs, beside the peers and the floor, in one run.
 
     pip install skada skorch pytorch-adapt geomloss   # a missing peer is left out
-    python recipes/speed.py mmd step operators unet scaling memory
-    python recipes/speed.py against --checkout ../older   # the step's cost beside another checkout's, in turns
+    python recipes/speed.py mmd step operators correcting unet scaling memory
 
 On a GPU: python recipes/speed.py mmd step --device cuda --backbone resnet50 --precision bf16-mixed
 """
 
 import argparse
 import logging
-import multiprocessing
 import resource
 import statistics
-import sys
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -30,9 +24,10 @@ from shift_benchmark import Network
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
+from wide_benchmark import FamilyNetwork
+from wide_data import FAMILIES
 
-import lightning_ctc
-from lightning_ctc import CDAN, CIC, CTC, Domain, DomainAdaptation
+from lightning_ctc import CDAN, CIC, CTC, MCC, ClusterAgreement, Domain, DomainAdaptation, NeighborAgreement
 from lightning_ctc.functional import mmd2
 
 Work = Callable[[], Any]
@@ -148,42 +143,29 @@ def operators(options: argparse.Namespace) -> None:
     print(f"Operators that the defaults add to the MLP's step: {added_operators():.0f}")
 
 
-def added_time(options: argparse.Namespace) -> tuple[float, float]:
-    """The median, and the mean, which includes the steps that explore, check or refit."""
-    plain, adapted = step_times(*mlp(options), options)
-    return float((adapted - plain).median()), float((adapted - plain).mean())
+def correcting(options: argparse.Namespace) -> None:
+    """Whole fits of the wide benchmark's MLP, in turns, where only the class balance differs."""
+    labels, steps = torch.arange(1000) % 2, 100 * options.steps
+    rows, target = (torch.randn(len(y), 128) + 0.2 * y[:, None] for y in (labels, torch.arange(600) % 10 == 0))
 
+    def seconds(adapt: DomainAdaptation | None) -> float:
+        torch.manual_seed(0)
+        model = FamilyNetwork(FAMILIES["reviews"].layers(rows[0]), 2, steps)
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        trainer, start = L.Trainer(max_steps=steps, accelerator="cpu", callbacks=adapt, **quiet), now("cpu")
+        trainer.fit(model, DataLoader(TensorDataset(rows, labels), 64, shuffle=True, drop_last=True))
+        assert adapt is None or adapt.diagnosis.action == "correct", adapt.diagnosis
+        return now("cpu") - start
 
-def library() -> Path:
-    return Path(lightning_ctc.__file__).resolve().parents[1]
-
-
-def against(options: argparse.Namespace) -> None:
-    """This script times both libraries, each in a process of its own."""
-    if options.checkout is None or not (options.checkout / "lightning_ctc").is_dir():
-        sys.exit("`against` needs `--checkout`, a folder that holds another commit's `lightning_ctc`.")
-    with ExitStack() as stack:
-        workers = []
-        for checkout in (library(), options.checkout.resolve()):
-            # A spawned process starts with this one's path.
-            sys.path.insert(0, str(checkout))
-            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (options,))
-            workers.append(stack.enter_context(worker))
-            if (found := worker.submit(library).result()) != checkout:
-                sys.exit(f"The library was to come from {checkout}, but came from {found}.")
-            sys.path.remove(str(checkout))
-        ratios = []
-        for _ in range(options.turns):
-            (ours, our_mean), (theirs, their_mean) = (worker.submit(added_time, options).result() for worker in workers)
-            ratios.append((ours / theirs, our_mean / their_mean))
-            print(
-                f"Added to the MLP's step: {ours:.2f} ms against {theirs:.2f} ms, ratio {ratios[-1][0]:.2f};"
-                f" means {our_mean:.2f} ms against {their_mean:.2f} ms, ratio {ratios[-1][1]:.2f}",
-                flush=True,
-            )
-        median, of_means = map(statistics.median, zip(*ratios, strict=True))
-        ours, theirs = (worker.submit(added_operators).result() for worker in workers)
-    print(f"Over all turns: ratio {median:.2f}, of the means {of_means:.2f}; operators {ours:.0f} against {theirs:.0f}")
+    turns = [
+        (seconds(None), seconds(DomainAdaptation(TensorDataset(target), batch_size=64))) for _ in range(options.turns)
+    ]
+    ratios = sorted(ours / plain for plain, ours in turns)
+    plain, ours = map(statistics.median, zip(*turns, strict=True))
+    print(
+        f"{steps:,} steps that only correct: plain {plain:.2f} s, defaults {ours:.2f} s,"
+        f" ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
 
 
 class Segmenting(L.LightningModule):
@@ -243,11 +225,12 @@ def loss_call(make: Callable[..., nn.Module], rows: int, width: int, classes: in
 
 
 def default_loss_call(rows: int, width: int, classes: int, device: str) -> Work:
-    """Late in a run, with its memory full: 26 calls, of which ten take the agreements and one refits the clusters."""
-    # Here, as the checkout that `against` runs this script on may lack it.
-    from lightning_ctc.engine.rules import losses_for
+    """The three losses that sharpen, with their memories full: 26 calls, of which one refits the clusters."""
+    parts = nn.ModuleList([MCC(memory=0.9), NeighborAgreement(), ClusterAgreement()]).to(device)
 
-    loss = losses_for("sharpen", 1e6)[0].to(device)
+    def loss(source: Domain, target: Domain, progress: float) -> Tensor:
+        return sum(part(source, target, progress=progress) for part in parts)
+
     labels = torch.randint(classes, (rows,), device=device)
 
     def batch(rows: int) -> Domain:
@@ -284,7 +267,7 @@ def scaling(options: argparse.Namespace) -> None:
     shapes += [(rows, 2048, classes) for classes in options.classes]
     shapes += [(32 * rows, 2048, classes) for classes in options.classes[-1:]]
     calls_of = {
-        "The default loss": default_loss_call,
+        "The default losses": default_loss_call,
         "CIC": partial(loss_call, CIC),
         "CDAN with BBSE": partial(loss_call, partial(CDAN, estimator="bbse")),
     }
@@ -314,7 +297,7 @@ def prepare(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (mmd, step, operators, against, unet, scaling, memory)}
+    parts = {part.__name__: part for part in (mmd, step, operators, correcting, unet, scaling, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -322,12 +305,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[64, 256, 2048])
     parser.add_argument("--classes", type=int, nargs="*", default=[345, 1000])
     parser.add_argument("--seconds", type=float, default=2, help="for each contender")
-    parser.add_argument("--turns", type=int, default=5, help="into which those seconds are split; in `against`, fits")
+    parser.add_argument(
+        "--turns", type=int, default=5, help="into which those seconds are split; in `correcting`, fits"
+    )
     parser.add_argument("--backbone", default="resnet18", help="a timm model, or none")
     parser.add_argument("--image_size", type=int, default=128)
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--checkout", type=Path, help="for `against`: the folder of another commit")
     options = parser.parse_args()
     prepare(options)
     # A process's peak memory never falls, so it is read before another part raises it.

@@ -8,7 +8,6 @@ score the result.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import logging
@@ -18,7 +17,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -30,8 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from wide_data import CONDITIONS, FAMILIES, make_pair
 
 from lightning_ctc import CDAN, CIC, CTC, MCC, MMD, DomainAdaptation
-from lightning_ctc.engine import class_ending, rules
-from lightning_ctc.losses import sharpening
+from lightning_ctc.policy.config import Config
 
 #: A cell is harmed when it ends more than this many points below no adaptation.
 HARM = 3
@@ -48,42 +45,18 @@ METHODS: dict[str, Callable[[], dict[str, Any]]] = {
 }
 
 
-class SteppingCTC(CTC):
-    """The default recipe's losses have no optimizer, so this one steps its own."""
-
-    def compute(self, *arguments: Any) -> Any:
-        adam = vars(self).get("adam") or vars(self).setdefault("adam", torch.optim.Adam(self.parameters(), 2e-3))
-        adam.step()
-        adam.zero_grad()
-        return super().compute(*arguments)
-
-
-def changed_losses(more: Callable[[], list[Any]] = list, **options: Any) -> tuple[Any, str, Any]:
-    def losses_for(*arguments: Any, usual: Any = rules.losses_for, **keywords: Any) -> list[Any]:
-        losses = usual(*arguments, **keywords)
-        for loss in losses:
-            vars(loss).update(options)
-        return losses and losses + more()
-
-    return rules, "losses_for", losses_for
-
-
 UNADAPTED = ("balance", "correct")
-#: The defaults with a part added or taken out. Each gives a private name of the library's with its new value, and
-#: then the actions under which it trains exactly as the defaults do, so that their run stands for it.
-VARIANTS: dict[str, tuple[tuple[Any, str, Any], tuple[str, ...]]] = {
-    "prior_only": ((rules, "MOST_OVERLAP", -1), UNADAPTED),
-    "no_residual": ((rules, "MOST_RESIDUAL", -math.inf), ("correct", "sharpen", "refine")),
-    "no_overlap": ((rules, "MOST_OVERLAP", math.inf), ("balance", "sharpen", "refine")),
-    "no_refine": ((rules, "LEAST_CUT", -1), (*UNADAPTED, "sharpen")),
-    "no_probe": ((class_ending, "LEAST_AGREEMENT", 2), ("balance", "sharpen", "refine")),
-    "no_view": ((rules, "VIEW_SLACK", -math.inf), (*UNADAPTED, "refine")),
-    "no_checks": ((rules, "CHECKS", (2, 2, 2)), (*UNADAPTED, "sharpen", "refine")),
-    "no_mcc": (changed_losses(confusion_delay=None), (*UNADAPTED, "refine")),
-    "no_neighbors": (changed_losses(neighbor_delay=1.0), UNADAPTED),
-    "no_clusters": ((sharpening, "CLUSTER_WEIGHT", 0.0), UNADAPTED),
-    "with_cic": (changed_losses(lambda: [CIC(weight=5.0, delay=0.3)]), UNADAPTED),
-    "with_ctc": (changed_losses(lambda: [SteppingCTC(weight=5.0, delay=0.3)]), UNADAPTED),
+#: The defaults with one part switched off: the config's changes, and then the actions under which a run is exactly the
+#: defaults', so that theirs stands for it.
+VARIANTS: dict[str, tuple[dict[str, float], tuple[str, ...]]] = {
+    "prior_only": ({"most_overlap": -1}, UNADAPTED),
+    "no_residual": ({"most_residual": -math.inf}, ("correct", "sharpen", "refine")),
+    "no_overlap": ({"most_overlap": math.inf}, ("balance", "sharpen", "refine")),
+    "no_limit": ({"most_changed": 1.0}, ("balance", "sharpen", "refine")),
+    "no_refine": ({"most_refined_disagreement": -1}, (*UNADAPTED, "sharpen")),
+    "no_mcc": ({"mcc_weight": 0.0}, (*UNADAPTED, "refine")),
+    "no_neighbors": ({"neighbor_weight": 0.0}, UNADAPTED),
+    "no_clusters": ({"cluster_weight": 0.0}, UNADAPTED),
 }
 METHODS |= dict.fromkeys(("defaults", *VARIANTS), dict)
 
@@ -108,8 +81,9 @@ def run(root: Path, keep: Path | None, method: str, name: str, pair: str, condit
     model = FamilyNetwork(family.layers(rows[0]), classes, family.steps)
     adapt = None if method == "none" else DomainAdaptation(TensorDataset(rows), batch_size=64, **METHODS[method]())
     loader = DataLoader(Batches(*source.tensors), batch_size=64, shuffle=True, drop_last=True, collate_fn=list)
-    with mock.patch.object(*VARIANTS[method][0]) if method in VARIANTS else contextlib.nullcontext():
-        L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, loader)
+    if method in VARIANTS:
+        adapt.config = Config(**VARIANTS[method][0])
+    L.Trainer(max_steps=family.steps, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, loader)
     with torch.no_grad():
         logits = model.eval().layers(rows)
     if keep is not None:

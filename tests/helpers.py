@@ -1,5 +1,6 @@
 """Known shifts, small models and slow, plain references."""
 
+import copy
 import math
 import struct
 import warnings
@@ -13,15 +14,24 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, AdaptationLoss, Domain, NeighborAgreement
+from lightning_ctc import (
+    CDAN,
+    CIC,
+    CTC,
+    DANN,
+    MCC,
+    MMD,
+    AdaptationLoss,
+    ClusterAgreement,
+    Domain,
+    Entropy,
+    NeighborAgreement,
+)
 
 ROOT = Path(__file__).parent.parent
 WIDTH, FEATURES, CLASSES = 6, 8, 3
 SIZES = {"num_features": FEATURES, "num_classes": CLASSES}
-VERDICTS = (
-    "The (estimated target prior is unreliable|target's predictions collapsed|discriminator won|target seems to"
-    "|correction changed the class)"
-)
+VERDICTS = "The (estimated target prior is unreliable|target's predictions collapsed|discriminator won|target seems to)"
 
 LOSSES = {
     "mmd": MMD,
@@ -34,7 +44,23 @@ LOSSES = {
     "mcc": MCC,
     "running_mcc": lambda **sizes: MCC(memory=0.9, **sizes),
     "neighbors": NeighborAgreement,
+    "clusters": lambda **sizes: ClusterAgreement(weight=1.0, delay=0.1, refit_steps=1, **sizes),
+    "entropy": lambda **sizes: Entropy(weight=1.0, delay=0.1, **sizes),
 }
+
+
+def sharpening_losses():
+    """Those that the default recipe sharpens with."""
+    return [MCC(temperature=2.3, memory=0.9), NeighborAgreement(), ClusterAgreement()]
+
+
+def as_it_trains(model, adapt):
+    """A copy of the model, less its correction."""
+    copied, weights = copy.deepcopy(model), model.state_dict()
+    for replaced in adapt.state_dict()["replaced"]:
+        weights |= {name: before for name, (before, _) in replaced.items()}
+    copied.load_state_dict(weights)
+    return copied
 
 
 def blobs(counts, *, shift=0.0, seed=0, spread=0.7):
@@ -194,7 +220,7 @@ class HandWritten(Model):
             return self.backbone(torch.cat([x, target_rows()])).split([len(x), 12])
         norm, parts = self.backbone[1], []
         for domain, rows in (("source", x), ("target", target_rows())):
-            norm.track_running_stats = domain == self.policy
+            norm.track_running_stats = domain == "source"
             parts.append(self.backbone(rows))
         return parts
 

@@ -18,10 +18,21 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, MMD, Domain, DomainAdaptation, adapt_model, distributed
-from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.priors import BBSE, MLLS
-from tests.helpers import LOSSES, SIZES, Manual, Model, blobs, loader, make_trainer, sgd, target_rows, without_verdicts
-from tests.tap.steps import Stepping, in_order
+from tests.capture.steps import Stepping, in_order
+from tests.helpers import (
+    LOSSES,
+    SIZES,
+    Manual,
+    Model,
+    blobs,
+    loader,
+    make_trainer,
+    sgd,
+    sharpening_losses,
+    target_rows,
+    without_verdicts,
+)
 from tests.tasks.dense import label_sets, pictures, pixel_net, sentences, token_net, unlabelled
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -64,7 +75,11 @@ def in_callback(make_losses, model_class=Model, trainer=None, **options):
     train(model, adapt, **trainer or {})
     state = adapt.state_dict()["objective"]
     # Rows are remembered in rank order, which is no part of the result.
-    state = {key: x for key, x in state.items() if not key.endswith(("keys", "votes", "source_rows", "target_logits"))}
+    state = {
+        key: x
+        for key, x in state.items()
+        if not key.endswith(("keys", "votes", ".rows", "probabilities", "source_rows", "target_logits"))
+    }
     return {"model": model.state_dict(), "ours": state, "prior": adapt.target_prior}
 
 
@@ -202,7 +217,7 @@ def collectives():
             original = getattr(dist, name)
             stack.callback(setattr, dist, name, original)
             setattr(dist, name, lambda *args, original=original, **kwargs: made.append(1) or original(*args, **kwargs))
-        train(Counting(), DomainAdaptation(target(), losses=losses_for("sharpen", 24)))
+        train(Counting(), DomainAdaptation(target(), losses=sharpening_losses()))
     return counts[2] - counts[1]
 
 

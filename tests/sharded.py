@@ -141,7 +141,7 @@ def defaults(action, model):
     adapt = DomainAdaptation(target(0.0 if action == "correct" else 1.5), seed=0)
     found = train(model, adapt)
     assert adapt.diagnosis.action == action, adapt.diagnosis
-    assert action != "correct" or adapt.state_dict()["ending"]["corrected_bias"] is not None
+    assert action != "correct" or adapt.state_dict()["correction"]["shifts"]
     return found
 
 
@@ -163,7 +163,7 @@ class Stopping(L.Callback):
 
 
 class OneBatch(IterableDataset):
-    """In a look at the target, the second rank gets nothing."""
+    """In a sample of the target, the second rank gets nothing."""
 
     def __iter__(self):
         yield blobs([16, 6, 2], seed=1)[0]
@@ -174,7 +174,7 @@ def streamed(strategy):
 
 
 def uneven(strategy):
-    """Exploring takes more backward passes on the rank with more rows."""
+    """Tracing takes more backward passes on the rank with more rows."""
     batches = [tuple(x[: (20, 3)[rank()]] for x in blobs([8] * 3, seed=rank()))]
     return train(Sharded(), using(MMD()), strategy=strategy, batches=lambda: DataLoader(batches, None), max_steps=2)
 
@@ -234,7 +234,7 @@ LIKE_ONE_PROCESS = {
 LIKE_DDP = {
     "joint": lambda: beside_ddp(joint),
     "uneven rows": lambda: beside_ddp(uneven),
-    "an empty look": lambda: beside_ddp(streamed),
+    "an empty sample": lambda: beside_ddp(streamed),
 }
 #: Each with some words of its error.
 REFUSED = {

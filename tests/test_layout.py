@@ -12,7 +12,9 @@ LAYERS = [
     "callbacks",
     "reporting",
     "engine",
-    "tap",
+    "correction",
+    "policy",
+    "capture",
     "data",
     "tasks",
     "linear",
@@ -59,5 +61,6 @@ EVERY_PRIVATE_NAME = set().union(*map(private_names, TREES.values()))
 
 def test_imports_point_down_and_no_module_reads_anothers_private_names():
     for path in TREES:
-        if len(path.parts) > 1 or path.name not in ("__init__.py", "__main__.py"):
+        # These only export public names.
+        if path.as_posix() not in ("__init__.py", "__main__.py", "priors/__init__.py"):
             check(path)

@@ -24,10 +24,23 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_ctc import CDAN, CIC, MCC, Domain, DomainAdaptation
-from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.functional import _portable
 from tests import simulated_device
-from tests.helpers import LOSSES, PRIOR, ROOT, SIZES, Manual, Model, Spy, blobs, fit, loader, sgd, target_rows
+from tests.helpers import (
+    LOSSES,
+    PRIOR,
+    ROOT,
+    SIZES,
+    Manual,
+    Model,
+    Spy,
+    blobs,
+    fit,
+    loader,
+    sgd,
+    sharpening_losses,
+    target_rows,
+)
 from tests.tasks.dense import label_sets, pictures, pixel_net, sentences, token_net
 
 pytestmark = pytest.mark.skipif(not simulated_device.IS_POSSIBLE, reason="this torch has no backends in Python")
@@ -131,7 +144,7 @@ SCENARIOS = {
     "sharpen": Scenario(lambda: Model(norm=True), action="sharpen", steps=10, resumes=True),
     "refine": Scenario(data=lambda: classes(0.5, spread=0.3), action="refine", steps=6),
     "watch": Scenario(options=using(list), action="watch"),
-    "wide features": Scenario(Wide, using(lambda: losses_for("sharpen", 64)), steps=STEPS),
+    "wide features": Scenario(Wide, using(lambda: sharpening_losses()), steps=STEPS),
     "every loss": Scenario(options=using(lambda: [make() for make in LOSSES.values()], prior="mmd"), resumes=True),
     "every loss alone": Scenario(Alone, options=None, steps=2),
     "bbse": Scenario(options=using(lambda: [CDAN()], prior="bbse", reweight=True)),
@@ -179,21 +192,20 @@ WITH_DETOURS = ("every loss", "wide features")
 
 
 class Waits(L.Callback):
-    """Collects the reads and uploads of the steps that do not explore, diagnose, log or save."""
+    """Collects the reads and uploads of the steps that do not trace, diagnose, log or save."""
 
     def __init__(self, adapt):
         self.adapt, self.found, self.ordinary_steps = adapt, [], 0
         self.known, self.excuses_next = (None, None), True
 
     def on_train_batch_end(self, trainer, model, *args):
-        log, pilot = simulated_device.log, self.adapt and self.adapt._fit.run.pilot
-        # A check replaces the findings, even if it changes no decision.
-        known = (pilot.diagnosis, pilot.findings) if pilot and pilot.diagnosis else (None, None)
+        log, planner = simulated_device.log, self.adapt and self.adapt._fit.run.planner
+        known = (planner.evidence, planner.plan) if planner else (None, None)
         diagnosed, self.known = any(map(operator.is_not, known, self.known)), known
         if not (self.excuses_next or diagnosed or trainer.is_last_batch):
             uploads = [f"upload at {place}" for place in log.uploads if not place.startswith(_BATCH_TRANSFER)]
             self.found, self.ordinary_steps = self.found + log.reads + uploads, self.ordinary_steps + 1
-        # A diagnosis that chooses joint BatchNorm makes the next step explore.
+        # A diagnosis that chooses joint BatchNorm makes the next step trace.
         self.excuses_next = diagnosed and any(isinstance(layer, nn.BatchNorm1d) for layer in model.modules())
         log.reads.clear()
         log.uploads.clear()
@@ -203,7 +215,7 @@ class Waits(L.Callback):
         self.excuses_next = True
 
 
-_BATCH_TRANSFER = ("host.py", simulated_device.OUTSIDE)
+_BATCH_TRANSFER = ("loop_hooks.py", simulated_device.OUTSIDE)
 
 
 def train(scenario, device, *callbacks, ckpt_path=None):

@@ -14,8 +14,6 @@ from lightning_ctc.app.table import Columns
 from lightning_ctc.app.weights import load_weights
 from lightning_ctc.priors.running import MOST_CLASSES
 
-#: Format 1's default recipe, which a resumed run may spell out.
-_DEFAULT_LOSSES = ["MCC", "NeighborAgreement", "CIC"]
 _SEED_STRIDE = 1_000_003
 
 
@@ -78,7 +76,7 @@ def _read_data(config: Any, preprocessing: dict[str, Any]) -> ImageDomains:
 
 def _has_other_losses(config: Any, stored: Any) -> bool:
     now, before = (
-        _DEFAULT_LOSSES if losses is None else [loss.class_path.rpartition(".")[2] for loss in losses]
+        losses and [loss.class_path.rpartition(".")[2] for loss in losses]
         for losses in (config.adaptation.losses, stored.adaptation.losses)
     )
     return now != before

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_ctc._checks import import_extra
 from lightning_ctc._files import replacing
 from lightning_ctc.app.classifier import ImageClassifier
-from lightning_ctc.app.run_folder import PRIOR, check_writable, write_text
+from lightning_ctc.app.run_folder import check_writable, write_text
 from lightning_ctc.app.trained import load_model
 
 EXPORT_FORMAT = 1
@@ -23,7 +23,7 @@ Exported = Callable[[Tensor], Tensor]
 
 
 class Probabilities(nn.Module):
-    """RGB from 0 to 1 in, probabilities out. A finished run's correction for the prior is in the head's bias."""
+    """RGB from 0 to 1 in, probabilities out. The run's correction for the prior is in the head's bias."""
 
     mean: Tensor
     std: Tensor
@@ -65,8 +65,6 @@ def export(run: Path, output: Path) -> None:
             ) from error
         write_text(beside, json.dumps(description, indent=2) + "\n")
     print(f"Wrote {output}; its classes and the rule for resizing pictures are in {beside}.")
-    if not (run / PRIOR).exists():
-        print(f"{run} has no {PRIOR}, so it may not have finished. Only a finished run is corrected for class balance.")
 
 
 def describe(model: ImageClassifier) -> dict[str, Any]:

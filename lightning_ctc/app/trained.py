@@ -1,5 +1,6 @@
 """A run's model, loaded and applied to files."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,10 +15,18 @@ from lightning_ctc.app.images import Images
 from lightning_ctc.app.run_folder import read_checkpoint
 from lightning_ctc.app.scale import as_pixel_range
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
+from lightning_ctc.engine.migrations import opened
 
 
 def load_model(run: Path, device: str | torch.device | None = None) -> ImageClassifier:
     checkpoint = read_checkpoint(run)
+    stored = checkpoint.get("callbacks", {}).get("DomainAdaptation")
+    if stored and not opened(stored, "DomainAdaptation")["is_finished"]:
+        warnings.warn(
+            f"{run} did not finish, so this is the model of step {checkpoint['global_step']:,}. Run `fit` with --resume"
+            " to train the rest.",
+            stacklevel=2,
+        )
     with torch.random.fork_rng(devices=[]):
         model = ImageClassifier(**checkpoint["hyper_parameters"])
     model.load_state_dict(checkpoint["state_dict"])
@@ -29,8 +38,7 @@ def load_unknown_score(run: Path) -> Callable[[Tensor], Tensor]:
     adaptation.load_state_dict(read_checkpoint(run)["callbacks"].get(adaptation.state_key, {}))
     if adaptation.unknown_share is None:
         raise ValueError(
-            f"{run} has no score for unknown classes. That needs a `fit` with --adaptation.unknown_classes true that"
-            " has finished."
+            f"{run} has no score for unknown classes. That needs a `fit` with --adaptation.unknown_classes true."
         )
     return adaptation.unknown_score
 

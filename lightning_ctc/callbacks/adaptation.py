@@ -1,33 +1,46 @@
 """The callback."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ctc._checks import check_count
+from lightning_ctc.callbacks import checkpoints
+from lightning_ctc.callbacks.fit import Fit
 from lightning_ctc.callbacks.monitor import Monitor
+from lightning_ctc.callbacks.order import HookOrder
+from lightning_ctc.callbacks.results import Results
+from lightning_ctc.callbacks.spawn import SpawnedState
+from lightning_ctc.callbacks.support import check_setup
+from lightning_ctc.capture.trace import Overrides
+from lightning_ctc.correction.explanation import OBSTACLES
+from lightning_ctc.correction.prior import PriorCorrection
+from lightning_ctc.correction.unknown import UnknownState, unknown_score
 from lightning_ctc.data.stream import as_loader
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import opened
-from lightning_ctc.engine.fit import Fit
-from lightning_ctc.engine.handoff import Handoff
+from lightning_ctc.engine.checkpoint import on_cpu
+from lightning_ctc.engine.migrations import opened
 from lightning_ctc.engine.optimizer import OptimizerFactory
 from lightning_ctc.engine.options import Options
-from lightning_ctc.engine.results import Results
-from lightning_ctc.engine.support import check_setup
-from lightning_ctc.engine.unknown import unknown_score
 from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.policy.config import Config
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import Priors
 from lightning_ctc.reporting.reporter import Reporter
-from lightning_ctc.tap.plan import Overrides
 
 
 class DomainAdaptation(Monitor):
     """Adapts an unchanged LightningModule to unlabelled target data, and estimates that data's class balance.
+
+    Every checkpoint, and the model that ``fit`` leaves, is corrected for the target. Training, validation and a
+    resumed run see the model without that correction.
 
     Args:
         target: A DataLoader, or a Dataset with ``batch_size``; ``None`` is the datamodule's ``target_dataloader()``.
@@ -36,8 +49,8 @@ class DomainAdaptation(Monitor):
         prior: ``"auto"``, ``"mmd"``, ``"bbse"``, ``"rlls"``, ``"mlls"``, an estimator, the known class shares, or
             ``None`` for no prior.
         reweight: Whether the model's own loss is weighted by ``target_prior / source_prior``. ``"auto"`` is no.
-        batch_norm: ``"joint"`` (one batch of both domains), ``"target"`` or ``"source"`` (separate batches, with
-            running statistics from that domain), or ``"auto"``, which says what it chose.
+        batch_norm: ``"joint"`` (one batch of both domains), ``"target"`` or ``"source"`` (separate batches, with that
+            domain's running statistics in the model that is saved), or ``"auto"``, which says what it chose.
         task: What the labels of a sample, pixel or token are: ``"multiclass"``, ``"binary"``, ``"multilabel"``,
             ``"regression"`` or ``"auto"``.
         head: The name of the final classifier, whose input is the features. By default it is found.
@@ -56,6 +69,9 @@ class DomainAdaptation(Monitor):
         unknown_classes: Whether the target may hold classes that the source lacks. Rows that seem to are left out of
             the losses and the prior.
     """
+
+    #: The default recipe's numbers. It is for benchmarks, and is not public.
+    config = Config()
 
     def __init__(
         self,
@@ -84,8 +100,9 @@ class DomainAdaptation(Monitor):
         )
         self._target = None if target is None else as_loader(target, batch_size)
         self._batch_size = batch_size
-        self._results, self._handoff = Results(), Handoff()
+        self._results, self._spawned, self._order = Results(), SpawnedState(), HookOrder()
         self._was_loaded = False
+        self._announced: object = None
         super().__init__(self._results)
 
     @property
@@ -105,7 +122,7 @@ class DomainAdaptation(Monitor):
     def target_prior_interval(self) -> Tensor | None:
         """``(classes, 2)``: a lower and an upper bound for each share; ``None`` unless the prior is estimated."""
         priors = self._priors()
-        return None if priors is None else priors.interval()
+        return None if priors is None or priors.interval is None else priors.interval.clone()
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -113,9 +130,14 @@ class DomainAdaptation(Monitor):
         return self._collected().diagnosis()
 
     @property
+    def correction(self) -> PriorCorrection | None:
+        """What the final model holds, or during training the latest checkpoint. Fold it into a copy that you keep."""
+        return self._collected().prior_correction()
+
+    @property
     def unknown_share(self) -> float | None:
         """With ``unknown_classes=True``, once training has ended: the share of the target that fits no class."""
-        found = self._collected().unknown()
+        found = self._unknown()
         return None if found is None else found["share"]
 
     def unknown_score(self, logits: Tensor, features: Tensor | None = None) -> Tensor:
@@ -125,7 +147,7 @@ class DomainAdaptation(Monitor):
             logits: The final model's, in eval mode.
             features: The head's input for the same rows.
         """
-        found = self._collected().unknown()
+        found = self._unknown()
         if found is None:
             raise RuntimeError("There is no score yet: pass `unknown_classes=True`, and let `fit` end.")
         return unknown_score(found, logits, features)
@@ -133,7 +155,7 @@ class DomainAdaptation(Monitor):
     def adjust_logits(self, logits: Tensor) -> Tensor:
         """Move logits from the source's class balance to the target's, unless the model already has that balance.
 
-        It has after ``reweight=True``, and when the default recipe has corrected the head's bias.
+        It has after ``reweight=True``, when the default recipe has adapted it, and when its head's bias is corrected.
         """
         return self._collected().adjust_logits(logits)
 
@@ -143,30 +165,31 @@ class DomainAdaptation(Monitor):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._collected().state()
-        return {} if state is None else {**state, **self._reporter.state_dict()}
+        return {} if state is None else {**on_cpu(state), **self._reporter.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict:
-            state = opened(state_dict, self.state_key)
+            state, fit = opened(state_dict, self.state_key), self._results.fit
             self._results.close()
             self._reporter.load_state_dict(state)
             self._results.saved, self._was_loaded = state, True
+            # A learning rate finder restores a checkpoint in the middle of a fit.
+            if fit is not None and not fit.has_ended:
+                self._start(fit.trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             check_setup(trainer, pl_module, has_target=self._target is not None)
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # What `trainer.test(ckpt_path=...)` loaded can be read, but is no start for a later fit.
-        self._was_loaded = False
+            self._results.close(failed=True)
+            self._order.run_first(trainer, self)
+            checkpoints.attach(trainer, self, self._results)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # State continues from a checkpoint or in a Trainer that goes on; a new Trainer starts afresh.
         if not self._was_loaded and (trainer.global_step == 0 or trainer.ckpt_path is not None):
             self._collected().saved = None
             self._reporter.load_state_dict(None)
-        self._was_loaded = False
-        self._results.fit = Fit(self._options, self._target, self._batch_size, trainer, pl_module, self._results.saved)
+        self._start(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._fit.begin_epoch()
@@ -180,43 +203,102 @@ class DomainAdaptation(Monitor):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if (step := self._fit.end_batch()) is not None:
+            if self._fit.run.planner.plan is not self._announced:
+                self._announced = self._fit.run.planner.plan
+                self._announce(trainer)
             self._reporter.record(trainer, pl_module, step)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._fit.end_epoch()
-        super().on_train_epoch_end(trainer, pl_module)
-
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._results.fit is not None:
+        if self._is_training:
             self._fit.begin_validation()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._results.fit is not None and dataloader_idx == 0:
+        if self._is_training and dataloader_idx == 0:
             self._fit.begin_validation_batch()
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._results.fit is not None and dataloader_idx == 0:
+        if self._is_training and dataloader_idx == 0:
             self._fit.end_validation_batch(batch)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._results.fit is not None:
+        if self._is_training:
             if (score := self._fit.end_validation()) is not None:
                 pl_module.log("adapt/weighted_accuracy", score, sync_dist=True)
             super().on_validation_epoch_end(trainer, pl_module)
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._fit.end_batch()
+        super().on_train_epoch_end(trainer, pl_module)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._fit.run.finish()
-        self._results.close()
-        self._handoff.send(trainer, self.state_dict())
-        super().on_train_end(trainer, pl_module)
+        self._ship()
+        # Weight averaging puts its weights in here, and the next callback may save them.
+        self._order.after_others(trainer, self, "on_train_end", self._ship)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._results.fit is not None:
+            self._ship_once_more()
+            obstacle = getattr(self._results.correction(), "obstacle", None)
+            if obstacle is not None:
+                rank_zero_warn(OBSTACLES[obstacle])
+            self._announce(trainer)
+            self._reporter.end_training(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # What `trainer.test(ckpt_path=...)` loaded can be read, but is no start for a later fit.
+        self._was_loaded = False
+        if stage == "fit":
+            has_trained = self._results.fit is not None
+            self._ship_once_more()
+            self._close(trainer, failed=False)
+            if has_trained:
+                self._spawned.send(trainer, self.state_dict())
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._was_loaded = False
-        self._results.close(failed=True)
+        if self._results.fit is None:
+            self._order.restore(trainer)
+            return
+        self._fit.interrupt(exception)
+        with suppress(Exception):
+            self._announce(trainer)
+        # The other callbacks come first, as one may still save a checkpoint.
+        self._order.after_exception(trainer, partial(self._close, trainer, failed=True))
+
+    def _start(self, trainer: Any) -> None:
+        options, self._was_loaded = dataclasses.replace(self._options, config=self.config), False
+        self._results.fit = Fit(options, self._target, self._batch_size, self, trainer, self._results.saved)
+
+    def _ship(self) -> None:
+        if self._results.fit is not None:
+            self._fit.ship()
+
+    def _ship_once_more(self) -> None:
+        """In case a later hook has changed the weights. Sharded ones cannot be read once Lightning has moved them."""
+        if self._results.fit is not None and self._fit.has_ended and not self._fit.run.tap.shards:
+            self._fit.ship()
+
+    def _close(self, trainer: Any, *, failed: bool) -> None:
+        self._announced = None
+        self._order.restore(trainer)
+        self._results.close(failed=failed)
+
+    def _announce(self, trainer: Any) -> None:
+        if (found := self.diagnosis) is not None:
+            rank_zero_info(f"DomainAdaptation: {found.reason}")
+        self._reporter.log_config(trainer)
+
+    def _unknown(self) -> UnknownState | None:
+        correction = self._collected().correction()
+        return None if correction is None else correction.unknown
+
+    @property
+    def _is_training(self) -> bool:
+        return self._results.fit is not None and not self._fit.has_ended
 
     @property
     def _fit(self) -> Fit:
@@ -232,7 +314,7 @@ class DomainAdaptation(Monitor):
 
     def _collected(self) -> Results:
         """The results, with whatever a spawned rank has sent back."""
-        if (received := self._handoff.receive()) is not None:
+        if (received := self._spawned.receive()) is not None:
             self._results.saved = opened(received, self.state_key)
             self._reporter.load_state_dict(self._results.saved)
         return self._results

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_ctc.callbacks.monitor import Monitor
-from lightning_ctc.engine.checkpoint import opened
+from lightning_ctc.engine.migrations import opened
 from lightning_ctc.reporting.losses_alone import LossesAlone
 
 
@@ -25,6 +25,9 @@ class LossMonitor(Monitor):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if (step := self._losses.last_step(outputs)) is not None:
             self._reporter.record(trainer, pl_module, step)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._reporter.end_training(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._reporter.state_dict())

@@ -34,9 +34,6 @@ class Monitor(Callback):
         if trainer.state.fn == "fit":
             self._reporter.log_scores(pl_module)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._reporter.end_training(trainer)
-
     def _current_reporter(self) -> Reporter:
         return self._reporter
 

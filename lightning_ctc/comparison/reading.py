@@ -1,8 +1,7 @@
 """Several models' logits for the same target rows, in the dataset's order."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain
 from typing import Any
 
 import torch
@@ -15,11 +14,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_ctc._batches import LABEL_KEYS, PASS_FORWARD, call_on_inputs, describe, logits_in, map_entries
+from lightning_ctc._batches import LABEL_KEYS, PASS_FORWARD
 from lightning_ctc._isolation import evaluating, seeded
+from lightning_ctc.capture.outputs import Forward, module_logits
 
 BATCH_SIZE = 64
-Forward = Callable[[nn.Module, Any], Any]
 
 
 def read_logits(
@@ -87,24 +86,13 @@ def _collate_inputs(items: list[Any]) -> Any:
 
 
 def _logits(model: nn.Module, batch: Any, forward: Forward | None) -> Tensor:
-    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
-    # A copy, as the first model may change its inputs in place.
-    own = map_entries(batch, lambda _, entry: entry.to(device, copy=True) if isinstance(entry, Tensor) else entry)
-    try:
-        output = (forward or call_on_inputs)(model, own)
-    except (TypeError, NotImplementedError) as error:
-        if forward is not None:
-            raise
-        raise TypeError(
-            f"{type(model).__name__} could not be called on a batch of {describe(batch)} ({error}). {PASS_FORWARD}"
-        ) from error
-    logits = logits_in(output)
+    logits = module_logits(model, batch, forward)
     if logits.ndim > 2:
         raise ValueError(
             f"Logits must be (rows, classes), but a batch gave {tuple(logits.shape)}. Per-token and per-pixel logits"
             " are not compared. If the target's items are whole batches, pass `DataLoader(target, batch_size=None)`."
         )
-    return logits.to("cpu", copy=True)
+    return logits
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -77,10 +77,12 @@ class TargetStream:
                 ) from error
         return batch
 
-    def continued_on(self, loader: DataLoader[Any]) -> "TargetStream":
+    def continued_on(self, loader: DataLoader[Any], first_pass: int | None = None) -> "TargetStream":
         """The same stream on a loader that was made anew. It begins a new pass, as the rows may be others."""
         self.close()
-        return TargetStream(loader, self.seed, self._rank, self._ranks, (self.position[0] + 1, 0))
+        return TargetStream(
+            loader, self.seed, self._rank, self._ranks, (self.position[0] + 1 if first_pass is None else first_pass, 0)
+        )
 
     def close(self) -> None:
         """Let go of the loader's worker processes."""

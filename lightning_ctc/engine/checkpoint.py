@@ -1,16 +1,19 @@
 """What the callbacks store in a checkpoint. It is tensors and plain values, so ``weights_only=True`` reads it.
 
-Every later release must open each format here. To change one, raise ``FORMAT``, add a step to ``_MIGRATIONS``, and
-keep a checkpoint of the old format in ``tests/fixtures/``.
+To change it, raise ``FORMAT``, add a step in ``migrations.py``, and keep a fixture of the old format.
 """
 
-from collections.abc import Callable, Mapping
+import dataclasses
 from typing import Any, TypedDict, TypeVar, cast
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-FORMAT = 3
+from lightning_ctc.correction.value import Correction, Estimate, Replaced
+from lightning_ctc.data.signature import Signature
+from lightning_ctc.diagnosis import Diagnosis
+
+FORMAT = 4
 
 T = TypeVar("T")
 
@@ -24,71 +27,30 @@ class Named(TypedDict):
 
 class RecipeState(TypedDict):
     losses: list[Named]
-    #: Whether the losses were the defaults. If so they are rebuilt from here, whatever the defaults have become.
+    #: Whether the library chose the losses. If so, a resumed run takes those of today's plan for the stored rule.
     is_default: bool
     estimator: Named | None
+    #: Whether the user chose that estimator, which then makes the final estimate too.
+    is_named: bool
     known_prior: Tensor | None
     reweight: bool
-    #: Whether the shift is diagnosed. With the defaults, ``losses`` are then those chosen so far.
-    diagnoses: bool
-    #: Whether the prior is estimated again at the end, from the final model.
-    reestimates: bool
-
-
-class PriorsState(TypedDict):
-    """What ``source_prior``, ``target_prior`` and the interval gave, so that they can be read without a model."""
-
-    source: Tensor
-    target: Tensor | None
-    margin: Tensor | None
-    bounds: Tensor | None
-    multilabel: bool
-
-
-class Findings(TypedDict, total=False):
-    """What the first look measured, for later decisions. docs/methods.md defines the terms."""
-
-    overlap: float
-    distance: float
-    #: The neighbour cut to expect of a run that goes well, and how many checks against it have been made.
-    usual_cut: float
-    checks: int
-    checks_by_view: bool
-    #: The mean and the axes of the view of the raw inputs.
-    view: tuple[Tensor, ...]
-    seems_unknown: bool
-    has_source: bool
-
-
-class UnknownState(TypedDict):
-    """Of each domain, a sample's unit features and centred logits under the final model."""
-
-    share: float
-    is_sharpened: bool
-    source: list[Tensor]
-    target: list[Tensor]
-
-
-class EndingState(TypedDict):
-    """What was done when training ended. A run that goes on puts ``bias`` back in place of ``corrected_bias``."""
-
-    prior: Tensor | None
-    bounds: Tensor | None
-    bias: Tensor | None
-    corrected_bias: Tensor | None
-    #: Any other tensor of the model that was changed, by its name: before, and after.
-    replaced: dict[str, tuple[Tensor, Tensor]]
-    unknown: UnknownState | None
 
 
 class RunState(TypedDict):
     seed: int
-    #: The optimizer step and the epoch at which adaptation began.
-    origin: tuple[int, float]
+    #: The optimizer step and the epoch at which adaptation began; ``None`` makes it begin anew.
+    origin: tuple[int, float] | None
+    #: The batches that were trained on since then.
+    steps: int
+    #: Whether the run had reached its limit, or been stopped early on purpose.
+    is_finished: bool
     #: The pass over the target, and how many of its rows all ranks together have used.
     target_position: tuple[int, int]
     #: The same for ``labelled_target``, if there is one.
     labelled_position: tuple[int, int] | None
+    #: Of the target that was diagnosed.
+    signature: Signature | None
+    has_source: bool
     head: str
     batch_norm: str
     #: ``kind``, ``num_classes``, ``multilabel``, and a regression's ``edges``.
@@ -99,11 +61,15 @@ class RunState(TypedDict):
     objective: dict[str, Any]
     #: ``optimizer`` and ``scheduler`` of the losses' own parameters.
     optimizer: dict[str, Any] | None
-    priors: PriorsState
-    #: The fields of a ``Diagnosis``.
+    #: The fields of an ``Evidence``, and the name of the rule that it led to.
+    evidence: dict[str, Any] | None
+    rule: str | None
+    #: The fields of ``Priors``, of a ``Diagnosis`` and of a ``Correction``, for the checkpoint's ``state_dict``.
+    priors: dict[str, Any]
     diagnosis: dict[str, Any] | None
-    findings: Findings
-    ending: EndingState | None
+    correction: dict[str, Any] | None
+    #: What takes the correction out again: one entry for each set of weights in the checkpoint.
+    replaced: list[Replaced]
     #: Of a segmentation: a few small target pictures, each with its predicted classes.
     pictures: list[tuple[Tensor, Tensor]]
 
@@ -130,37 +96,29 @@ class CallbackState(MonitorState, RunState):
     """All of ``checkpoint["callbacks"]["DomainAdaptation"]``."""
 
 
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Such a run was never diagnosed, and goes on with the losses that it began with."""
-    if "recipe" not in state:
-        return state
-    recipe = state["recipe"] | {"diagnoses": False, "reestimates": False}
-    return state | {"recipe": recipe, "priors": state["priors"] | {"bounds": None}, "diagnosis": None, "ending": None}
+def stored_correction(correction: Correction | None) -> dict[str, Any] | None:
+    return None if correction is None else vars(correction) | {"estimate": correction.estimate._asdict()}
 
 
-def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
-    if "recipe" not in state:
-        return state
-    ending = state["ending"] and state["ending"] | {"replaced": {}, "unknown": None}
-    priors = state["priors"] | {"multilabel": False}
-    return state | {"priors": priors, "ending": ending, "findings": {}, "pictures": [], "labelled_position": None}
+def correction_in(state: RunState) -> Correction | None:
+    stored = state["correction"]
+    return (
+        None if stored is None else dataclasses.replace(Correction(**stored), estimate=Estimate(**stored["estimate"]))
+    )
 
 
-#: For each older format, what turns it into the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_format_1, 2: _from_format_2}
+def stored_diagnosis(diagnosis: Diagnosis | None) -> dict[str, Any] | None:
+    return None if diagnosis is None else {name: value for name, value in vars(diagnosis).items() if name != "reason"}
 
 
-def opened(stored: Mapping[str, Any], owner: str) -> CallbackState:
-    """Any release's state, in today's format."""
-    state = dict(stored)
-    while state.get("format") in _MIGRATIONS:
-        state = _MIGRATIONS[state["format"]](state) | {"format": state["format"] + 1}
-    if state.get("format") != FORMAT:
-        raise ValueError(
-            f"This checkpoint's {owner} state has format {state.get('format')!r}, and this release reads formats up to"
-            f" {FORMAT}. Upgrade lightning-ctc."
-        )
-    return cast(CallbackState, state)
+def diagnosis_in(state: RunState) -> Diagnosis | None:
+    return None if state["diagnosis"] is None else Diagnosis(**state["diagnosis"])
+
+
+def for_another_target(state: RunState) -> RunState:
+    """Without what was found out about the earlier target, so that the run is diagnosed and scheduled anew."""
+    fresh = dict.fromkeys(("origin", "signature", "evidence", "rule", "diagnosis", "correction"))
+    return cast(RunState, {**state, **fresh, "target_position": (0, 0), "batch_norm": "source"})
 
 
 def on_cpu(state: T) -> T:

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_ctc._isolation import derive_seed
+from lightning_ctc.capture.tap import Tap
+from lightning_ctc.capture.target_pass import RefusedError
 from lightning_ctc.data.sample import is_indexed
 from lightning_ctc.data.stream import Position, TargetStream
 from lightning_ctc.distributed import rank, world_size
-from lightning_ctc.tap.tap import Tap
-from lightning_ctc.tap.target_pass import RefusedError
 
 
 def check_labelled(loader: Any) -> None:

@@ -4,17 +4,21 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc._sharding import edited, own_type, whole
+from lightning_ctc.capture.graph import plain
+from lightning_ctc.distributed import sum_over_ranks, world_size
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.functional._labels import as_frequencies, as_prior, memberships
-from lightning_ctc.losses.base import AdaptationLoss, as_part, chosen_estimator, set_sizes
+from lightning_ctc.losses.base import as_part, chosen_estimator, set_sizes
 from lightning_ctc.losses.objective import Objective
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.losses.unknown import UnknownRows
+from lightning_ctc.policy.plan import Plan
 from lightning_ctc.priors.frequencies import RunningFrequencies
 from lightning_ctc.priors.running import Priors, RunningPrior
 from lightning_ctc.tasks.base import Task
@@ -37,14 +41,13 @@ class Learner(FullPrecisionModule):
         self.losses = nn.ModuleList(recipe.losses)
         running, checked = (RunningFrequencies, as_frequencies) if task.multilabel else (RunningPrior, as_prior)
         self.running = running(num_classes, recipe.estimator)
-        # No loss of the default recipe reads the running estimate, and the final one replaces it.
-        self.running.stride = 4 if recipe.is_default and recipe.reestimates and task.has_logits else 1
         self.known_prior = None if recipe.known_prior is None else checked(recipe.known_prior, num_classes).to(like)
         self.unknown = UnknownRows(num_features, num_classes) if unknown_classes else None
         self.to(like.device, like.dtype).train()
         for tensor in (*self.parameters(), *self.buffers()):
             # Spawned ranks receive CPU tensors in shared memory, and would each step the same copy.
             tensor.data = tensor.data.clone()
+        self._uncounted: list[Tensor | None] = []
         # In a tuple, so that it is no submodule.
         self._head = (head,)
         self._projections = [module for module in self.modules() if isinstance(module, Projection)]
@@ -61,15 +64,46 @@ class Learner(FullPrecisionModule):
         head = self._head[0]
         return head if self._projections and head is not None and isinstance(head.weight, nn.Parameter) else None
 
-    def add_losses(self, losses: list[AdaptationLoss]) -> None:
-        """Those that a diagnosis chose, which have no parameters."""
-        for loss in losses:
+    def follow(self, plan: Plan) -> None:
+        """Take the plan's losses, which have no parameters. One that is there already keeps its state."""
+        held = {type(loss): loss for loss in self.recipe.losses}
+        self.recipe.losses = [held.get(kind) or kind(**options) for kind, options in plan.losses]
+        for loss in self.recipe.losses:
             set_sizes(loss, self.num_features, len(self.running.estimate), self.running.estimate)
-        self.recipe.losses += losses
-        self.losses.extend(losses)
+        self.losses = nn.ModuleList(self.recipe.losses)
 
-    def drop_losses(self) -> None:
-        self.recipe.losses, self.losses = [], nn.ModuleList()
+    def restore(self, state: dict[str, Any], losses: list[str]) -> None:
+        """Load a checkpoint's ``objective``, whose losses were of those classes."""
+        if (self.unknown is not None) != any(name.startswith("unknown.") for name in state):
+            raise ValueError(
+                f"The checkpoint was trained with unknown_classes={self.unknown is None}. Pass the same to resume."
+            )
+        if self.recipe.is_default:
+            # The plan may have other losses than the release that saved. Those that it shares go on.
+            stored, state = state, {name: x for name, x in state.items() if not name.startswith("losses.")}
+            for index, loss in enumerate(self.recipe.losses):
+                fresh, kind = loss.state_dict(), type(loss).__name__
+                kept = {name: stored.get(f"losses.{losses.index(kind)}.{name}") for name in fresh if kind in losses}
+                fits = kept and all(x is not None and x.shape == fresh[name].shape for name, x in kept.items())
+                state |= {f"losses.{index}.{name}": x for name, x in (kept if fits else fresh).items()}
+        self.load_state_dict(state)
+
+    def count_later(self, labels: Tensor | None) -> None:
+        """Keep this rank's classes of a step that the running prior does not see."""
+        self._uncounted.append(labels)
+
+    def count_now(self) -> None:
+        """Add those to the source's prior. Every rank must call it."""
+        uncounted, self._uncounted = self._uncounted, []
+        if not uncounted:
+            return
+        counts = torch.zeros_like(self.running.class_rows)
+        if parts := [plain(labels).flatten() for labels in uncounted if labels is not None]:
+            labels = torch.cat(parts).detach().to(counts).round()
+            # An ignored row adds 0.
+            known = labels.nan_to_num().clamp(0, len(counts) - 1)
+            counts.index_add_(0, known.long(), (known == labels).to(counts))
+        self.running.count(sum_over_ranks(counts) if world_size() > 1 else counts)
 
     def prior(self) -> Tensor | None:
         return self.known_prior if self.running.estimator is None else self.running.estimate

@@ -1,21 +1,22 @@
 """The callback's arguments, checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_ctc._checks import check_choice
+from lightning_ctc.capture.normalization import POLICIES
+from lightning_ctc.capture.trace import Overrides
 from lightning_ctc.engine.labelled import check_labelled
 from lightning_ctc.engine.optimizer import OptimizerFactory
 from lightning_ctc.functional._labels import as_frequencies, as_prior
 from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.policy.config import Config
 from lightning_ctc.priors.base import PriorEstimator
 from lightning_ctc.priors.running import ESTIMATORS
-from lightning_ctc.tap.normalization import POLICIES
-from lightning_ctc.tap.plan import Overrides
 from lightning_ctc.tasks import ROW_TASKS
 
 
@@ -45,6 +46,26 @@ class Options:
     labelled_target: DataLoader[Any] | None
     unknown_classes: bool
     trained: Trained | None = None
+    config: Config = field(default_factory=Config)
+
+    @property
+    def diagnoses(self) -> bool:
+        return not self.losses
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.config.schedule_steps if self.diagnoses else self.config.own_schedule_steps
+
+    @property
+    def has_source(self) -> bool:
+        return self.trained is None or self.trained.has_source
+
+    @property
+    def first_batch_norm(self) -> str:
+        """The policy until a plan chooses one."""
+        if self.batch_norm != "auto":
+            return self.batch_norm
+        return "source" if not self.losses else "joint" if self.has_source else "target"
 
     @property
     def stops_without_losses(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a run trains with. A checkpoint stores this, so it resumes alike when the defaults change."""
+"""The losses and the prior that a run trains with, from the user's options and any checkpoint."""
 
 import copy
 from collections.abc import Sequence
@@ -9,33 +9,21 @@ from torch import Tensor
 
 from lightning_ctc.engine.checkpoint import Named, RecipeState
 from lightning_ctc.losses.base import AdaptationLoss, chosen_estimator, options_of
-from lightning_ctc.losses.cic import CIC
-from lightning_ctc.losses.clusters import ClusterAgreement
-from lightning_ctc.losses.entropy import Entropy
-from lightning_ctc.losses.mcc import MCC
-from lightning_ctc.losses.neighbors import NeighborAgreement
-from lightning_ctc.losses.sharpening import Sharpening
 from lightning_ctc.priors.base import PriorEstimator, estimator_options
 from lightning_ctc.priors.running import ESTIMATORS
 from lightning_ctc.tasks.base import Task
 
-#: Every loss that a default recipe has ever named. Old checkpoints rebuild from it, so entries are never removed.
-_DEFAULT_LOSSES: dict[str, type[AdaptationLoss]] = {
-    loss.__name__: loss for loss in (CIC, ClusterAgreement, Entropy, MCC, NeighborAgreement, Sharpening)
-}
-
 
 @dataclass
 class Recipe:
-    """The default one starts with no losses, and gets them from the diagnosis."""
+    """The default one starts with no losses, and gets them from the plan. ``RecipeState`` describes the fields."""
 
     losses: list[AdaptationLoss]
+    is_default: bool
     estimator: PriorEstimator | None
+    is_named: bool
     known_prior: Tensor | None
     reweight: bool
-    is_default: bool
-    diagnoses: bool
-    reestimates: bool
 
     @classmethod
     def resolve(
@@ -47,35 +35,32 @@ class Recipe:
         saved: RecipeState | None,
     ) -> "Recipe":
         """Fill in what the user left open: from the checkpoint when resuming, and from the defaults otherwise."""
-        is_default, is_auto = losses is None, isinstance(prior, str) and prior == "auto"
-        if losses is None:
-            losses = _rebuild(saved["losses"]) if saved and saved["is_default"] else []
-        if is_auto:
-            if saved is None:
-                chosen = [estimator for estimator in map(chosen_estimator, losses) if estimator is not None]
-                prior = copy.deepcopy(chosen[0]) if chosen else "bbse" if task.has_logits else "mmd"
-            elif saved["estimator"] is not None and saved["estimator"]["name"] in ESTIMATORS:
-                prior = ESTIMATORS[saved["estimator"]["name"]](**saved["estimator"]["options"])
-            else:
-                prior = saved["known_prior"]
+        is_auto = isinstance(prior, str) and prior == "auto"
+        is_named = saved["is_named"] if is_auto and saved else not is_auto
+        if is_auto and saved is None:
+            chosen = [estimator for estimator in map(chosen_estimator, losses or ()) if estimator is not None]
+            prior = copy.deepcopy(chosen[0]) if chosen else "bbse" if task.has_logits else "mmd"
+        elif is_auto and saved is not None:
+            named = saved["estimator"]
+            is_ours = named is not None and named["name"] in ESTIMATORS
+            prior = ESTIMATORS[named["name"]](**named["options"]) if named and is_ours else saved["known_prior"]
         if reweight == "auto":
             reweight = saved["reweight"] if saved and prior is not None else False
-        estimator = (
-            ESTIMATORS[prior]() if isinstance(prior, str) else prior if isinstance(prior, PriorEstimator) else None
-        )
+        prior = ESTIMATORS[prior]() if isinstance(prior, str) else prior
+        estimator = prior if isinstance(prior, PriorEstimator) else None
         known = prior if isinstance(prior, Tensor) else None
-        diagnoses = is_default or (is_auto and not losses and task.has_logits)
-        diagnoses = diagnoses and (saved is None or saved["diagnoses"])
-        reestimates = diagnoses and is_auto and (saved is None or saved["reestimates"])
-        recipe = cls(list(losses), estimator, known, bool(reweight), is_default, diagnoses, reestimates)
-        wanted = "the defaults" if saved and is_default and not saved["is_default"] else _outline(recipe.describe())
-        if saved is not None and wanted != _outline(saved):
+        recipe = cls(list(losses or ()), losses is None, estimator, is_named, known, bool(reweight))
+        if saved is not None and (wanted := _outline(recipe.describe())) != _outline(saved):
             raise ValueError(
                 f"The checkpoint was trained with {_outline(saved)}, but this callback has {wanted}. Pass the same"
                 " `losses` and `prior` to resume; to change them, load only the weights, with your class's"
                 " `load_from_checkpoint`, and fit without `ckpt_path`."
             )
         return recipe
+
+    @property
+    def prior_kind(self) -> str:
+        return "known" if self.known_prior is not None else "none" if self.estimator is None else "estimated"
 
     def describe(self) -> RecipeState:
         estimator: Named | None = None
@@ -91,18 +76,14 @@ class Recipe:
             ],
             "is_default": self.is_default,
             "estimator": estimator,
+            "is_named": self.is_named,
             "known_prior": None if self.known_prior is None else self.known_prior.cpu(),
             "reweight": self.reweight,
-            "diagnoses": self.diagnoses,
-            "reestimates": self.reestimates,
         }
-
-
-def _rebuild(described: list[Named]) -> list[AdaptationLoss]:
-    return [_DEFAULT_LOSSES[loss["name"]](**loss["options"]) for loss in described]
 
 
 def _outline(described: RecipeState) -> str:
     """The part of a recipe that decides which state it has."""
-    estimator = described["estimator"] and described["estimator"]["name"]
-    return f"losses [{', '.join(loss['name'] for loss in described['losses'])}] and prior estimator {estimator}"
+    names = ", ".join(loss["name"] for loss in described["losses"])
+    losses = "the default losses" if described["is_default"] else f"losses [{names}]"
+    return f"{losses} and prior estimator {described['estimator'] and described['estimator']['name']}"

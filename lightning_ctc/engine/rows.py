@@ -7,7 +7,6 @@ from torch import Tensor
 from lightning_ctc._domains import standardize
 from lightning_ctc.distributed import Shard, gather_rows, world_size
 from lightning_ctc.domain import Domain
-from lightning_ctc.functional._portable import upload
 from lightning_ctc.tasks.base import Draw, Seen, Task
 
 #: Losses read about this many pixels or tokens of each domain's global batch, and at least so many of each sample.
@@ -19,17 +18,15 @@ class Rows(NamedTuple):
 
     Attributes:
         mass: The weights of source rows that were drawn by class.
-        view: The target's raw inputs, in the default recipe's view.
     """
 
     source: Domain
     target: Domain
     shard: Shard | None
     mass: Tensor | None
-    view: Tensor | None
 
     @classmethod
-    def gather(cls, task: Task, source: Seen, target: Seen, view: Tensor | None, seed: int) -> "Rows":
+    def gather(cls, task: Task, source: Seen, target: Seen, seed: int) -> "Rows":
         if source.logits.ndim > 2 and not task.has_positions:
             raise ValueError(f"The checkpoint's task is {task.kind!r}, but this model gives logits at many positions.")
         (own, mass), (other, _) = (
@@ -37,16 +34,8 @@ class Rows(NamedTuple):
             for seen in (source, target)
         )
         own, other = standardize(own, other)
-        if view is not None:
-            # This step has dropped or added rows.
-            fits = len(view) == len(other.features)
-            view = (
-                upload(view.to(other.features.dtype), other.features.device)
-                if fits
-                else other.features.new_zeros(len(other.features), view.shape[1])
-            )
-        (*own_rows, mass), (*other_rows, view), shard = gather_rows((*own, mass), (*other, view))
-        return cls(Domain(*own_rows), Domain(*other_rows), shard, mass, view)
+        (*own_rows, mass), other_rows, shard = gather_rows((*own, mass), other)
+        return cls(Domain(*own_rows), Domain(*other_rows), shard, mass)
 
     def without(self, aside: Tensor) -> "Rows":
         """Without those target rows. Their number is read on the host, which waits for an accelerator."""
@@ -58,5 +47,5 @@ class Rows(NamedTuple):
             first = len(self.source.features)
             ends = (first + int(is_kept[: end - first].sum()) for end in (shard.target.start, shard.target.stop))
             shard = Shard(shard.source, slice(*ends))
-        *target, view = (None if x is None else x[kept] for x in (*self.target, self.view))
-        return self._replace(target=Domain(*target), shard=shard, view=view)  # type: ignore[arg-type]
+        target = [None if x is None else x[kept] for x in self.target]
+        return self._replace(target=Domain(*target), shard=shard)  # type: ignore[arg-type]

@@ -12,31 +12,30 @@ from torch import Tensor, nn
 from lightning_ctc._domains import detached
 from lightning_ctc._isolation import derive_seed, seeded
 from lightning_ctc._sharding import stored
+from lightning_ctc.capture.graph import plain
+from lightning_ctc.capture.head import check_layer
+from lightning_ctc.capture.reader import Reader
+from lightning_ctc.capture.recording import FUNCTION
+from lightning_ctc.capture.tap import Tap
+from lightning_ctc.capture.target_pass import LoopHooks
+from lightning_ctc.data.signature import signature_of
 from lightning_ctc.data.stream import TargetStream
-from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.distributed import copy_from_rank_zero, world_size
 from lightning_ctc.domain import Domain
-from lightning_ctc.engine import rules
 from lightning_ctc.engine.checkpoint import RunState
 from lightning_ctc.engine.labelled import LabelledRows
 from lightning_ctc.engine.learner import Learner, is_plain_head
-from lightning_ctc.engine.loan import borrow, give_back
-from lightning_ctc.engine.looks import Looks
+from lightning_ctc.engine.loss_reset import note_final_state, reset_losses
 from lightning_ctc.engine.optimizer import LossOptimizer
 from lightning_ctc.engine.options import Options
-from lightning_ctc.engine.pilot import Pilot
+from lightning_ctc.engine.planner import Planner
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.engine.rows import POSITIONS, Rows
-from lightning_ctc.engine.view import View
-from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
-from lightning_ctc.losses.faults import Faults
+from lightning_ctc.functional._tensors import YES, are_finite, both, is_free_to_read, no_autocast
+from lightning_ctc.losses.faults import Faults, blamed, has_finite_inputs
 from lightning_ctc.losses.objective import Outcome
-from lightning_ctc.losses.sharpening import Sharpening
-from lightning_ctc.tap.graph import plain
-from lightning_ctc.tap.head import check_layer
-from lightning_ctc.tap.recording import FUNCTION
-from lightning_ctc.tap.tap import Tap
-from lightning_ctc.tap.target_pass import Host
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.policy.plan import Plan
 from lightning_ctc.tasks import infer_task, restore_task
 from lightning_ctc.tasks.base import Draw, Seen, Task
 
@@ -48,44 +47,52 @@ Adapt = Callable[[Tensor], Tensor | None]
 
 
 class Step(NamedTuple):
-    """What there is to log of one batch. The domains are global and detached."""
+    """What to log of one batch. The domains are global and detached, or ``None`` without a target batch."""
 
     terms: dict[str, Tensor]
     prior: Tensor | None
-    source: Domain
-    target: Domain
+    source: Domain | None = None
+    target: Domain | None = None
     multilabel: bool = False
 
 
-class Run:
-    """``task`` and ``learner`` exist from the first step on, or at once when ``saved`` is given.
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """What a run needs of the training loop around it.
 
-    Args:
-        source: Gives the source's loader, or ``None`` if that may not be sampled.
+    Attributes:
+        source: Gives the source's loader.
         skips_overflows: Whether a gradient scaler drops the steps that are not finite.
+        returns_loss: Whether a step's first loss is sure to be the task's, as under automatic optimization.
+        monitors_target: Whether something monitors our scores, which must then be fresh on every step.
     """
 
+    hooks: LoopHooks
+    source: Callable[[], Any]
+    device: torch.device
+    skips_overflows: bool
+    returns_loss: bool
+    monitors_target: bool
+
+
+class Run:
+    """``task`` and ``learner`` exist from the first step on, or at once when ``saved`` is given."""
+
     def __init__(
-        self,
-        options: Options,
-        model: nn.Module,
-        host: Host,
-        source: Callable[[], Any],
-        stream: TargetStream,
-        device: torch.device,
-        saved: RunState | None,
-        *,
-        skips_overflows: bool = False,
+        self, options: Options, model: nn.Module, loop: Loop, stream: TargetStream, saved: RunState | None
     ) -> None:
-        self.options, self.model, self.stream, self._device = options, model, stream, device
+        self.options, self.model, self.stream, self.loop = options, model, stream, loop
         self.task: Task | None = None
         self.learner: Learner | None = None
         self.optimizer: LossOptimizer | None = None
-        self._skips_overflows, self._faults, self._steps = skips_overflows, Faults(), 0
-        self.pictures: list[tuple[Tensor, Tensor]] = []
+        self.steps, self.progress = 0, 0.0
+        #: The BatchNorm layers that were training in the latest step.
+        self.training_norms: list[nn.Module] = []
+        self._faults, self._keeps_source = Faults(), options.diagnoses
+        # Of the current step: whether a target batch passes, and whether the running prior sees the step.
+        self._passes_target = self._updates_prior = True
         self._last: Step | None = None
         self._healthy: Tensor | None = None
-        self._viewed: Tensor | None = None
 
         overrides = options.overrides
         for argument, name in (("head", overrides.head), ("features", overrides.features)):
@@ -93,89 +100,76 @@ class Run:
                 check_layer(model, argument, name)
         if saved is not None and saved["head"] != FUNCTION:
             overrides = dataclasses.replace(overrides, head=overrides.head or saved["head"])
-        policy = saved["batch_norm"] if saved and options.batch_norm == "auto" else options.batch_norm
-        has_losses = bool(options.losses) or bool(saved and saved["recipe"]["losses"])
-        self.tap = Tap(model, overrides, host, policy, trains_on_target=has_losses)
-        self._looks = Looks(self.tap, source, lambda: self.stream.loader, stream.seed)
-        self.pilot = Pilot(options, self.tap, self._looks)
+        policy = saved["batch_norm"] if saved and options.batch_norm == "auto" else options.first_batch_norm
+        self.tap = Tap(model, overrides, loop.hooks, policy, options.has_source)
+        self.tap.trains_on_target = bool(options.losses)
+        self.reader = Reader(self.tap, loop.source, lambda: self.stream.loader, stream.seed)
+        self.planner = Planner(options, self.tap, self.reader)
+        self._signature = saved["signature"] if saved else None
+        if self._signature is None:
+            self.sign_target()
         given, start = options.labelled_target, saved and saved["labelled_position"]
         self._labelled = None if given is None else LabelledRows(given, stream.seed, start or (0, 0))
         if saved is not None:
             self._resume(saved)
 
+    def sign_target(self) -> None:
+        self._signature = signature_of(self.stream.loader, self.stream.seed) if self.options.diagnoses else None
+
     def receive(self, source_batch: Any) -> None:
-        """Take the source's next batch as its loader gave it, and fetch the target's."""
-        if not self.options.losses:
-            self._looks.offer(source_batch)
-        self.tap.receive(source_batch, next(self.stream), self._steps)
-        # Before the step can change the inputs in place. One that explores works on copies.
-        self._viewed = self._read_view()
+        """Take the source's next batch as its loader gave it, and fetch the target's if this step needs one."""
+        self._keeps_source = self._keeps_source and not self.reader.has_enough_source
+        if self._keeps_source:
+            self.reader.keep(source_batch)
+        self._updates_prior = self._is_prior_due()
+        is_asked = self._keeps_source or self.loop.monitors_target or self.tap.will_trace(self.steps)
+        self._passes_target = is_asked or self._updates_prior
+        if self._passes_target:
+            self.tap.receive(source_batch, next(self.stream), self.steps)
 
     def training_step(
         self, step: Callable[[Any], Any], batch: Any, progress: float, drive: Callable[[Callable[[], Any], Adapt], Any]
     ) -> Any:
         """The user's ``step(batch)`` with our terms in its loss. ``drive`` runs it, and knows where that loss goes."""
+        self.progress, labels = progress, None if self._passes_target else self._labels_in(batch)
+        self.training_norms = [layer for layer in self.tap.statistics.layers if layer.training]
 
         def adapt(task_loss: Tensor) -> Tensor | None:
-            with self.tap.shards.kept_gathered():
-                domains = self.tap.domains(task_loss)
-            if domains is None:
+            outcome = self._with_target(task_loss) if self._passes_target else self._without_target(task_loss, batch)
+            if outcome is None:
                 return None
-            in_full_precision = no_autocast(self._device)
-            with in_full_precision:
-                task = self.task or self._find_task(domains[0])
-                seed = derive_seed(self.stream.seed, self._steps) if task.has_positions else 0
-                rows = Rows.gather(task, *domains, self._read_view() if self._viewed is None else self._viewed, seed)
-                mixed = self.tap.mixes_rows(rows.source.labels)
-                outcome = self._evaluate(task, rows, progress, mixed)
-            if self._labelled is not None and (own := self._labelled.loss(self.tap)) is not None:
-                outcome = outcome.plus(
-                    "labelled_target", plain(own).mean(), rules.labelled_weight(self.pilot.diagnosis, task)
-                )
+            assert self.learner is not None and self.task is not None
+            if not self._updates_prior:
+                self.learner.count_later(self._labels_in(self.tap.inputs()[0]) if self._passes_target else labels)
             self._faults.add(outcome.checks, outcome.terms)
-            if is_free_to_read(rows.source.features) or self._steps % CHECK_PERIOD == 0:
+            if self._faults and (is_free_to_read(task_loss) or self.steps % CHECK_PERIOD == 0):
                 self.check()
-            assert self.learner is not None
-            samples = world_size() * len(domains[0].logits) if task.has_positions else len(rows.source.features)
-            self._looks.count(samples, math.prod(domains[1].logits.shape[2:]))
-            with in_full_precision:
-                self.pilot.decide(self.learner, task, progress, mixed)
-            terms = {"task_loss": _as_scalar(task_loss)} | outcome.terms
-            self._last = Step(
-                terms, self.learner.prior(), detached(rows.source), detached(rows.target), task.multilabel
-            )
-            self._healthy, self._steps = outcome.checks["features"], self._steps + 1
+            self.steps += 1
+            if self.planner.is_due(self.task, progress):
+                self._change_plan(self.learner, self.task)
             return task_loss if outcome.total is None else task_loss + outcome.total
 
+        if not self._passes_target:
+            return drive(lambda: step(batch), adapt)
         reweights = self.options.reweight is True if self.learner is None else self.learner.recipe.reweight
-        with self.tap.following(step, batch, self._device, weighs_rows=reweights):
+        with self.tap.following(step, batch, self.loop.device, weighs_rows=reweights):
             return drive(lambda: step(batch), adapt)
 
     def end_step(self) -> Step | None:
         """After backward and the optimizer. ``None`` if the step had no loss."""
         last, healthy, self._last, self._healthy = self._last, self._healthy, None, None
-        self.tap.settle_statistics(healthy)
-        self.pilot.end_step()
+        if self._passes_target:
+            self.tap.settle_statistics(healthy)
         if last is not None and self.learner is not None:
             self.learner.fold_projections()
         return last
-
-    def finish(self) -> None:
-        """When training ends. ``pilot.go_on`` undoes it."""
-        if self.learner is not None and self.task is not None:
-            self.check()
-            self.learner.running.catch_up()
-            with no_autocast(self._device):
-                self.pilot.finish(self.learner, self.task, self.head)
-                if self.task.has_positions and self.tap.can_survey:
-                    self.pictures = self._looks.pictures(self.task)
 
     def check(self) -> None:
         """Raise for a fault in any step since the last check. This waits for the accelerator."""
         try:
             self._faults.raise_any()
         except FloatingPointError as error:
-            if not self._skips_overflows:
+            if not self.loop.skips_overflows:
                 raise
             rank_zero_warn(f"{error} The gradient scaler skipped that step.")
 
@@ -185,16 +179,19 @@ class Run:
         if self._labelled is not None:
             self._labelled.stream.close()
         self.end_step()
-        give_back(self.options.losses or ())
+        note_final_state(self.options.losses or ())
 
-    def state_dict(self, origin: tuple[int, float]) -> RunState:
+    def state_dict(self) -> dict[str, Any]:
+        """The part of a ``RunState`` that training goes on from."""
         assert self.learner is not None and self.task is not None
-        priors, found = self.pilot.priors(self.learner), self.pilot.diagnosis
+        evidence, plan = self.planner.evidence, self.planner.plan
         return {
             "seed": self.stream.seed,
-            "origin": origin,
+            "steps": self.steps,
             "target_position": self.stream.position,
             "labelled_position": None if self._labelled is None else self._labelled.stream.position,
+            "signature": self._signature,
+            "has_source": self.options.has_source,
             "head": self.head,
             "batch_norm": self.tap.policy,
             "task": self.task.state(),
@@ -202,26 +199,104 @@ class Run:
             "recipe": self.learner.recipe.describe(),
             "objective": dict(self.learner.state_dict()),
             "optimizer": None if self.optimizer is None else self.optimizer.state_dict(),
-            "priors": {
-                "source": priors.source,
-                "target": priors.target,
-                "margin": priors.margin,
-                "bounds": priors.bounds,
-                "multilabel": priors.multilabel,
-            },
-            "diagnosis": None if found is None else dataclasses.asdict(found),
-            "findings": self.pilot.findings,
-            "ending": self.pilot.ending,
-            "pictures": self.pictures,
+            "evidence": None if evidence is None else dataclasses.asdict(evidence),
+            "rule": None if plan is None else plan.rule,
         }
 
     @property
     def head(self) -> str:
-        return (self.tap.overrides.head or FUNCTION) if self.tap.plan is None else self.tap.plan.head
+        return (self.tap.overrides.head or FUNCTION) if self.tap.trace is None else self.tap.trace.head
+
+    def _is_prior_due(self) -> bool:
+        """Whether this step goes into the running prior. Neither a resume nor a logger changes which steps do."""
+        learner = self.learner
+        if learner is None or learner.recipe.losses or learner.recipe.reweight:
+            return True
+        return self._labelled is not None or self.tap.is_joint or learner.running.sees(self.steps)
+
+    def _with_target(self, task_loss: Tensor) -> Outcome | None:
+        with self.tap.shards.kept_gathered():
+            domains = self.tap.domains(task_loss)
+        if domains is None:
+            return None
+        with no_autocast(self.loop.device):
+            task = self.task or self._find_task(domains[0])
+            rows = Rows.gather(task, *domains, derive_seed(self.stream.seed, self.steps) if task.has_positions else 0)
+            learner = self.learner or self._start(rows.source.features)
+            outcome = self._evaluate(learner, task, rows)
+        if self._labelled is not None and (own := self._labelled.loss(self.tap)) is not None:
+            weight = (self.planner.plan or self.options.config).labelled_weight
+            outcome = outcome.plus("labelled_target", plain(own).mean(), weight)
+
+        samples = world_size() * len(domains[0].logits) if task.has_positions else len(rows.source.features)
+        self.reader.count(samples, math.prod(domains[1].logits.shape[2:]))
+        terms = {"task_loss": _as_scalar(task_loss)} | outcome.terms
+        self._last = Step(terms, learner.prior(), detached(rows.source), detached(rows.target), task.multilabel)
+        # A target that is only watched cannot spoil the model, so its faults do not stop the run.
+        checks = dict(outcome.checks)
+        source, target = checks.pop("source"), checks.pop("target")
+        target = target if learner.recipe.losses or self.tap.is_joint else source
+        self._healthy = both(source, target)
+        return outcome._replace(checks=blamed(source, target, self.tap.inputs()) | checks)
+
+    def _without_target(self, task_loss: Tensor, batch: Any) -> Outcome | None:
+        """The step ran as it does without the callback."""
+        assert self.learner is not None and self.task is not None
+        if self._last is not None:
+            return None
+        loss = _as_scalar(task_loss)
+        terms = {"task_loss": loss} if self.loop.returns_loss else {}
+        self._last = Step(terms, self.learner.prior(), multilabel=self.task.multilabel)
+        # A batch whose rows are all ignored has a loss of NaN, and does no harm.
+        is_finite = are_finite([loss])
+        return Outcome(None, {}, {"source": YES if is_finite is YES else is_finite | has_finite_inputs(batch)})
+
+    def _evaluate(self, learner: Learner, task: Task, rows: Rows) -> Outcome:
+        """Update the prior, and sum our losses on the rows that seem to be of a known class."""
+        flattening, mixed, updates = None, self.tap.mixes_rows(rows.source.labels), self._updates_prior
+        self.planner.has_mixed |= mixed
+        if learner.unknown is not None and learner.recipe.losses:
+            sizes = self.reader.source_rows, self.reader.target_rows
+            aside, *flattening = learner.unknown(rows.source, rows.target, self.progress, sizes)
+            rows = rows.without(aside)
+        if updates:
+            learner.count_now()
+            learner.running.skip_to(self.steps)
+        outcome = learner.objective().evaluate(*rows[:3], self.progress, training=updates, mixed=mixed, mass=rows.mass)
+        if learner.recipe.reweight:
+            self.tap.weigh_rows(lambda labels: learner.row_weights(task.encode(labels)))
+        return outcome if flattening is None else outcome.plus("unknown", *flattening)
+
+    def _labels_in(self, batch: Any) -> Tensor | None:
+        """The batch's classes, if they can be told without following the step."""
+        if self.task is None or not self.task.has_one_class:
+            return None
+        labels = self.tap.labels_in(batch)
+        return None if labels is None or labels.shape[1:] not in ((), (1,)) else labels.clone()
+
+    def _change_plan(self, learner: Learner, task: Task) -> None:
+        is_review = self.planner.plan is not None
+        with no_autocast(self.loop.device):
+            self.planner.evidence, self.planner.plan = self.planner.next_plan(task, self.steps)
+        plan = self.planner.plan
+        had_losses = bool(learner.recipe.losses)
+        self._follow(plan, learner, task)
+        if learner.recipe.is_default and self.options.batch_norm == "auto" and self.tap.statistics.layers:
+            self.tap.set_policy(plan.batch_norm)
+        if is_review and plan.losses and not had_losses:
+            # So that the order of its rows does not depend on how often the target was watched.
+            self.stream = self.stream.continued_on(self.stream.loader, first_pass=0)
+
+    def _follow(self, plan: Plan, learner: Learner, task: Task) -> None:
+        learner.follow(plan)
+        self.tap.trains_on_target, config = bool(plan.losses), self.options.config
+        # A regression's loss and `reweight=True` read the running estimate.
+        if task.has_logits and not learner.recipe.reweight:
+            learner.running.spacing = config.estimate_period if plan.losses else config.estimate_period_without_losses
 
     def _find_task(self, source: Seen) -> Task:
-        assert self.tap.plan is not None
-        task = infer_task(self.options.task, source, has_sigmoid=self.tap.plan.has_sigmoid)
+        assert self.tap.trace is not None
+        task = infer_task(self.options.task, source, has_sigmoid=self.tap.trace.has_sigmoid)
         labels = task.rows(source.detached(), Draw(POSITIONS, 0))[0].labels
         assert labels is not None
         # Now, as an accelerator's are otherwise read some steps later.
@@ -230,24 +305,6 @@ class Run:
         self.task = task
         return task
 
-    def _read_view(self) -> Tensor | None:
-        found, losses = self.pilot.findings.get("view"), self.learner.recipe.losses if self.learner else ()
-        is_read = any(isinstance(loss, Sharpening) and loss.agrees_next for loss in losses)
-        return View(*found).of_inputs(self.tap.target_input()) if found and is_read and self.tap.plan else None
-
-    def _evaluate(self, task: Task, rows: Rows, progress: float, mixed: bool) -> Outcome:
-        """Update the prior, and sum our losses on the rows that seem to be of a known class."""
-        learner = self.learner or self._start(rows.source.features)
-        flattening = None
-        if learner.unknown is not None and learner.recipe.losses:
-            sizes = self._looks.source_rows, self._looks.target_rows
-            aside, *flattening = learner.unknown(rows.source, rows.target, progress, sizes)
-            rows = rows.without(aside)
-        outcome = learner.objective().evaluate(*rows[:3], progress, mixed=mixed, mass=rows.mass, view=rows.view)
-        if learner.recipe.reweight:
-            self.tap.weigh_rows(lambda labels: learner.row_weights(task.encode(labels)))
-        return outcome if flattening is None else outcome.plus("unknown", *flattening)
-
     def _start(self, features: Tensor) -> Learner:
         learner = self._build(features.shape[1], features.detach(), None)
         learner.start_projections()
@@ -255,21 +312,14 @@ class Run:
         return learner
 
     def _resume(self, saved: RunState) -> None:
-        self.task = restore_task(saved["task"])
-        self.pictures = saved["pictures"]
-        learner = self._build(saved["num_features"], saved["objective"]["running.estimate"].to(self._device), saved)
-        if (learner.unknown is not None) != any(name.startswith("unknown.") for name in saved["objective"]):
-            raise ValueError(
-                f"The checkpoint was trained with unknown_classes={learner.unknown is None}. Pass the same to resume."
-            )
-        learner.load_state_dict(saved["objective"])
-        self.pilot.diagnosis = None if saved["diagnosis"] is None else Diagnosis(**saved["diagnosis"])
-        self._steps = int(learner.running.batches)
-        self.pilot.findings, self.pilot.ending = saved["findings"], saved["ending"]
-        for loss in learner.recipe.losses:
-            if loss.ramp_steps is not None and not loss.calls:
-                # The first release did not count them in the callback.
-                loss.calls = learner.running.batches.clone()
+        self.task, self.steps = restore_task(saved["task"]), saved["steps"]
+        like = saved["objective"]["running.estimate"].to(self.loop.device)
+        learner = self._build(saved["num_features"], like, saved)
+        if saved["evidence"] is not None and saved["rule"] is not None:
+            self.planner.resume(Evidence(**saved["evidence"]), saved["rule"], self.task)
+        if self.planner.plan is not None:
+            self._follow(self.planner.plan, learner, self.task)
+        learner.restore(saved["objective"], [loss["name"] for loss in saved["recipe"]["losses"]])
         if self.optimizer is not None and saved["optimizer"] is not None:
             self.optimizer.load_state_dict(saved["optimizer"])
 
@@ -281,7 +331,7 @@ class Run:
         head = head if options.overrides.features is None and is_plain_head(head, task) else None
         with seeded(self.stream.seed), no_autocast(like.device):
             recipe = Recipe.resolve(options.losses, options.prior, options.reweight, task, saved and saved["recipe"])
-            borrow(options.losses or (), self.model)
+            reset_losses(options.losses or (), self.model)
             self.learner = Learner(
                 recipe, num_features, task, stored(head), like, unknown_classes=options.unknown_classes
             )
@@ -291,5 +341,5 @@ class Run:
 
 
 def _as_scalar(loss: Tensor) -> Tensor:
-    value = plain(loss.detach()).float()
-    return value.mean() if value.ndim else value
+    value = plain(loss.detach())
+    return (value.mean() if value.ndim else value).float()

@@ -11,25 +11,25 @@ ROUNDS = 3
 SHRINKAGE = 0.5
 
 
-def cluster_head(features: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def cluster_head(features: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:
     """A few rounds of EM with one shared covariance. Its posterior is ``softmax(features @ weight + bias)``.
 
     Args:
         features: ``(rows, features)``.
-        shares: ``(rows, classes)`` probabilities. A row of zeros is left out.
+        probabilities: ``(rows, classes)``. A row of zeros is left out.
     """
-    used, width = shares.sum(1, keepdim=True), features.shape[1]
+    used, width = probabilities.sum(1, keepdim=True), features.shape[1]
     # The means and the scatter lie in the span of the rows, so wide features need no wide matrix.
     basis = qr(features.T).Q if width > len(features) else None
     rows = features if basis is None else features @ basis
     moments, identity = rows.T @ (used * rows), torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
     for _ in range(ROUNDS):
-        counts = shares.sum(0)
-        means = shares.T @ rows / (counts[:, None] + 1e-6)
+        counts = probabilities.sum(0)
+        means = probabilities.T @ rows / (counts[:, None] + 1e-6)
         within = (moments - (means.T * counts) @ means) / used.sum().clamp_min(TINY)
         ridge = SHRINKAGE * within.trace().clamp_min(0) / width + 1e-8
         weight = solve_ex(within + ridge * identity, means.T).result.nan_to_num(0, 0, 0)
         bias = counts.log1p() - (means.T * weight).sum(0) / 2
-        shares = torch.addmm(bias, rows, weight).softmax(1) * used
+        probabilities = torch.addmm(bias, rows, weight).softmax(1) * used
     # Contiguous, as it will be once loaded from a checkpoint, so that a resumed run rounds alike.
     return weight.contiguous() if basis is None else basis @ weight, bias

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from lightning_ctc.functional._kernel import squared_distances
 from lightning_ctc.functional._predictions import directions
 from lightning_ctc.functional._simplex import minimize_on_simplex
 from lightning_ctc.functional._tensors import TINY
@@ -24,10 +23,12 @@ def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> tuple[flo
     """
     n, rows = len(source), torch.cat([source, target]).double()
     rows = rows - rows.mean(0)
-    squares = squared_distances(rows, rows)
-    wide = (squares / (-2 * squares[:n, :n].median().clamp_min(TINY))).exp()
+    # In place where it can be, as fresh memory for these matrices takes longer than the arithmetic.
+    norms = rows.square().sum(1)
+    squares = (rows @ rows.T).mul_(-2).add_(norms).add_(norms[:, None]).clamp_min_(0)
+    kernel = squares.div_(-2 * squares[:n, :n].median().clamp_min(TINY)).exp_()
     # Sigma is the median distance, and half of it.
-    kernel = (wide + wide**4) / 2
+    kernel = kernel.square().square_().add_(kernel).div_(2)
 
     groups = torch.block_diag(classes[:, classes.sum(0) > 0].double(), rows.new_ones(len(target), 1))
     counts, self_pairs = groups.sum(0), groups.T @ groups
@@ -42,15 +43,15 @@ def residual_shift(source: Tensor, classes: Tensor, target: Tensor) -> tuple[flo
 
     weights = groups @ (signs / counts)
     pooled = weights.abs() / 2
-    centred = kernel - pooled @ kernel
-    centred = (centred - (centred @ pooled)[:, None]).fill_diagonal_(0)
-    chance = (2 * weights.square() @ centred.square() @ weights.square()).sqrt()
+    centred = kernel.sub_(pooled @ kernel)
+    centred = centred.sub_((centred @ pooled)[:, None]).fill_diagonal_(0)
+    chance = (2 * weights.square() @ centred.square_() @ weights.square()).sqrt()
     left, within = signs @ means @ signs, biased[:-1, :-1]
     apart = 2 * (within.trace() - within.sum() / len(within)) / max(1, len(within) - 1)
     return float(left / chance.clamp_min(TINY)), float((left.clamp_min(0) / apart.clamp_min(TINY)).sqrt())
 
 
-def neighbor_cut(features: Tensor, labels: Tensor) -> float:
+def neighbor_disagreement(features: Tensor, labels: Tensor) -> float:
     """How often a row's nearest neighbours have another label: 0 for classes that lie apart, and 1 for chance."""
     unit = directions(features)
     nearest = (unit @ unit.T).fill_diagonal_(-2).topk(min(NEIGHBORS, len(unit) - 1)).indices
@@ -59,8 +60,8 @@ def neighbor_cut(features: Tensor, labels: Tensor) -> float:
     return float(((labels[nearest] != labels[:, None]).float().mean().nan_to_num(1.0) + 0.01) / (by_chance + 0.01))
 
 
-def unexplained_moments(moments: Tensor, shares: Tensor) -> Tensor:
+def unexplained_moments(moments: Tensor, probabilities: Tensor) -> Tensor:
     """The mean square of ``(rows, moments)`` that is left by the best mixture of the predicted classes."""
-    means = (shares.T @ moments / shares.sum(0).clamp_min(TINY)[:, None]).double()
+    means = (probabilities.T @ moments / probabilities.sum(0).clamp_min(TINY)[:, None]).double()
     mixture = minimize_on_simplex(means @ means.T, torch.zeros_like(means[:, 0]), exact=True)
     return (mixture @ means).square().mean()

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.functional._label_shift import Z_95
-from lightning_ctc.functional._tensors import TINY, normalize
+from lightning_ctc.functional._tensors import normalize
 
-EM_ROUNDS = 100
 #: When the inputs differ, a target of any size counts for about this many rows a class.
 ROWS_UNDER_SHIFT = 3
 #: On the rows that it was fitted to, a model that is calibrated on fresh ones claims about this much of its skill.
@@ -33,23 +32,11 @@ def calibration(logits: Tensor, classes: Tensor, source_prior: Tensor) -> tuple[
     for step in range(25):
         factor = 1.15**step
         offsets = centring_offsets(factor * logits, classes, source_prior)
-        shares = (factor * logits + offsets).softmax(1)
-        claimed, shown = ((shares * other).sum(1).mean() - chance for other in (shares, classes))
+        probabilities = (factor * logits + offsets).softmax(1)
+        claimed, shown = ((probabilities * other).sum(1).mean() - chance for other in (probabilities, classes))
         if claimed >= CLAIMED_SKILL * shown:
             break
     return factor, offsets
-
-
-def likeliest_prior(shares: Tensor, source_prior: Tensor, doubt: float) -> Tensor:
-    """EM on the target's probabilities. Each round goes ``doubt`` of the way back to the source's prior.
-
-    The source's prior also counts as one more row, so that a few rows cannot rule a class out.
-    """
-    prior, back = source_prior, doubt + (1 - doubt) / (len(shares) + 1)
-    for _ in range(EM_ROUNDS):
-        ratios = prior / source_prior
-        prior = normalize(ratios * ((shares @ ratios).clamp_min(TINY).reciprocal() @ shares)).lerp(source_prior, back)
-    return prior
 
 
 def bayes_offsets(prior: Tensor, source_prior: Tensor) -> Tensor:
@@ -57,10 +44,14 @@ def bayes_offsets(prior: Tensor, source_prior: Tensor) -> Tensor:
     return (prior.clamp_min(min(1e-3, 0.01 / len(prior))) / source_prior).log()
 
 
-def within_spread(offsets: Tensor, logits: Tensor) -> Tensor:
-    """At most one standard deviation of the logits, so that a shift which passes for a balance cannot erase a class."""
-    spread = (logits - logits.mean(1, keepdim=True)).var(0, correction=0).sum().sqrt()
-    return offsets * (spread / (offsets - offsets.mean()).norm().clamp_min(1e-6)).clamp_max(1)
+def limited_offsets(logits: Tensor, offsets: Tensor, most_changed: float) -> Tensor:
+    """The offsets, scaled down if need be, so that they change the top class of at most that share of the rows."""
+    top = logits.argmax(1, keepdim=True)
+    gaps, gains = logits.gather(1, top) - logits, offsets - offsets[top]
+    # The scale at which some other class overtakes each row's own.
+    scales = (gaps / gains).where(gains > 0, torch.inf).amin(1).sort().values
+    allowed = int(most_changed * len(logits))
+    return offsets if allowed >= len(logits) or scales[allowed] > 1 else offsets * scales[allowed] * 0.999
 
 
 def share_bounds(prior: Tensor, target_rows: float, *, inputs_differ: bool, slack: Tensor | float = 0.0) -> Tensor:
@@ -71,7 +62,7 @@ def share_bounds(prior: Tensor, target_rows: float, *, inputs_differ: bool, slac
     return torch.stack([centre - half, centre + half], 1).clamp(0, 1)
 
 
-def calibration_slack(shares: Tensor, source_rows: float) -> Tensor:
+def calibration_slack(probabilities: Tensor, source_rows: float) -> Tensor:
     """The mass ``p (1 - p)`` that miscalibration could move, and its error from a source of that size."""
-    unsure = (shares * (1 - shares)).mean(0)
+    unsure = (probabilities * (1 - probabilities)).mean(0)
     return unsure + Z_95 * (unsure / source_rows).sqrt()

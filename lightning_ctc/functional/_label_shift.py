@@ -58,13 +58,18 @@ def fit_calibration(logits: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     return values[0].detach().exp(), values[1:].detach()
 
 
-def maximize_likelihood(probabilities: Tensor, source_prior: Tensor) -> Tensor:
-    """The prior under which calibrated target predictions are likeliest, by expectation maximisation."""
-    prior = source_prior
+def maximize_likelihood(probabilities: Tensor, source_prior: Tensor, *, source_rows: float = 0) -> Tensor:
+    """The prior under which calibrated target predictions are likeliest, by expectation maximisation.
+
+    The source's prior counts as ``source_rows`` more rows of the target.
+    """
+    prior, weight = source_prior, source_rows / (len(probabilities) + source_rows)
     for _ in range(100):
         previous = prior
         for _ in range(10):
-            prior = normalize(probabilities * class_weights(prior, source_prior)).mean(0)
+            ratios = class_weights(prior, source_prior)
+            posterior = ratios * ((probabilities @ ratios).clamp_min(TINY).reciprocal() @ probabilities)
+            prior = normalize(posterior).lerp(source_prior, weight)
         if (prior - previous).abs().sum() < 1e-5:
             break
     return prior
@@ -92,7 +97,11 @@ def interval_around(estimate: Tensor, margin: Tensor) -> Tensor:
     return torch.stack([estimate - margin, estimate + margin], 1).clamp(0, 1)
 
 
-def prior_offsets(target_prior: Tensor, source_prior: Tensor, width: int) -> Tensor:
-    """What to add to ``width`` logits, by Bayes' rule, to move their prior. One logit is a binary head's."""
-    offsets = (target_prior.clamp_min(1e-6) / source_prior.clamp_min(1e-6)).log()
-    return offsets[1:] - offsets[:1] if width == 1 else offsets
+def hull(first: Tensor, second: Tensor) -> Tensor:
+    """The narrowest intervals that hold both."""
+    return torch.stack([first.minimum(second)[:, 0], first.maximum(second)[:, 1]], 1)
+
+
+def prior_offsets(target_prior: Tensor, source_prior: Tensor) -> Tensor:
+    """What to add to the logits, by Bayes' rule, to move their prior."""
+    return (target_prior.clamp_min(1e-6) / source_prior.clamp_min(1e-6)).log()

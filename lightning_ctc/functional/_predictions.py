@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_ctc.functional._tensors import TINY, normalize, top_columns, unit_rows
+from lightning_ctc.functional._tensors import TINY, normalize, unit_rows
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ def certainty_weights(logits: Tensor) -> Tensor:
 def class_masses(logits: Tensor, temperature: float) -> Tensor:
     """``(2, classes)``: the diagonal and the row sums of MCC's class-by-class matrix, which is all that it needs."""
     soft = logits / temperature
-    shares = soft.softmax(1)
-    weighted = shares * certainty_weights(soft)[:, None]
-    return torch.stack([weighted * shares, weighted]).mean(1)
+    probabilities = soft.softmax(1)
+    weighted = probabilities * certainty_weights(soft)[:, None]
+    return torch.stack([weighted * probabilities, weighted]).mean(1)
 
 
 def class_confusion(masses: Tensor) -> Tensor:
@@ -39,12 +39,6 @@ def directions(features: Tensor) -> Tensor:
 def balanced_votes(votes: Tensor, balance: float) -> Tensor:
     """Each class's votes over its share of all votes, to the power ``balance``."""
     return normalize(votes / (normalize(votes.sum(0)) + 1e-3) ** balance)
-
-
-def nearest_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int) -> Tensor:
-    """Each query's mean vote among its most similar keys, none of which is empty."""
-    nearest = top_columns(queries.mm(keys.t()), neighbors)
-    return votes.index_select(0, nearest.flatten()).view(*nearest.shape, -1).mean(0)
 
 
 def neighbor_votes(queries: Tensor, keys: Tensor, votes: Tensor, neighbors: int, balance: float) -> Tensor:
@@ -74,9 +68,9 @@ def delayed_ramp(done: float, delay: float) -> float:
     return math.tanh(5 * max(0.0, done - delay) / (1 - delay))
 
 
-def information(mean_shares: Tensor, mean_entropy: Tensor) -> Tensor:
+def information(mean_probabilities: Tensor, mean_entropy: Tensor) -> Tensor:
     """The mutual information between a row and its predicted class: ``H(mean p) - mean H(p)``."""
-    return torch.special.entr(mean_shares).sum() - mean_entropy
+    return torch.special.entr(mean_probabilities).sum() - mean_entropy
 
 
 def neighborhood_density(logits: Tensor, temperature: float = 0.05) -> Tensor:

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,18 +60,6 @@ def every_nth(rows: Tensor, most: int) -> Tensor:
     """An even subsample that draws no random numbers."""
     count = rows.shape[0]
     return rows if count <= most else rows[:: -(-count // most)]
-
-
-def top_columns(scores: Tensor, count: int) -> Tensor:
-    """``(count, rows)``: where each row has its few largest scores, which must be finite. It may overwrite them."""
-    if not is_free_to_read(scores):
-        return scores.topk(count, sorted=False).indices.T
-    # On the CPU torch's `topk` sorts row by row, which takes four times as long as numpy's vectorised maxima.
-    left = scores.numpy()
-    rows, found = np.arange(len(left)), np.empty((count, len(left)), np.int64)
-    for columns in found:
-        left[rows, left.argmax(1, out=columns)] = -np.inf
-    return torch.from_numpy(found)
 
 
 class _ScaleGradient(torch.autograd.Function):

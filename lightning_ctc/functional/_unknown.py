@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-#: A row is set aside when it is stranger than this share of the target...
+#: A row is set aside when its outlier score is above that of this share of the target...
 LEAST_RANK = 0.575
 #: ...and farther from the source than this share of the source's own rows.
 LEAST_FAR = 0.9
@@ -16,7 +16,7 @@ def log_distance(rows: Tensor, bank: Tensor, neighbors: int, skip: int = 0) -> T
     return nearest[:, min(skip, len(bank) - 1) :].clamp_min(1e-3).mean(1).log()
 
 
-def strangeness(rows: Tensor, source: Tensor, target: Tensor) -> Tensor:
+def outlier_score(rows: Tensor, source: Tensor, target: Tensor) -> Tensor:
     """High for a row that is far from the source, and yet has close neighbours in the target."""
     return log_distance(rows, source, 5) - log_distance(rows, target, 10, skip=1) / 2
 

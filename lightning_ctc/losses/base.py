@@ -48,8 +48,6 @@ class AdaptationLoss(FullPrecisionModule):
     delay: float = 0.0
     _needs_logits: ClassVar[bool] = False
     _needs_labels: ClassVar[bool] = False
-    #: If not, it reads only `host_progress` and `view_of` of its context, whose other tensors are then not made.
-    _reads_classes: ClassVar[bool] = True
 
     calls: Tensor
     sizes: Tensor
@@ -115,7 +113,7 @@ class AdaptationLoss(FullPrecisionModule):
                 source = with_checked_labels(source, self.num_classes)
             source, target, shard = gather_domains(source, target)
             objective = Objective([as_part(self, own_prior=True, own_ramp=progress is None)], self.running, known, head)
-            total, terms, _ = objective.evaluate(source, target, shard, progress, training=self.training)
+            total, terms = objective.evaluate(source, target, shard, progress, training=self.training)[:2]
         assert total is not None
         if is_free_to_read(total) and not total.isfinite():
             raise non_finite_error([name for name, term in terms.items() if not term.isfinite()])
@@ -187,7 +185,7 @@ class AdaptationLoss(FullPrecisionModule):
             if expected is not None and expected != got:
                 raise ValueError(f"{type(self).__name__} has {name}={expected}, but the model gives {got}.")
 
-    def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
+    def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss on checked, gathered batches, and its terms."""
         name = type(self).__name__
         if self._needs_logits and target.logits is None:
@@ -196,8 +194,6 @@ class AdaptationLoss(FullPrecisionModule):
             raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")
         total, terms = self._summed(source, target, context)
         self._put(terms=terms)
-        if total is None:
-            return None, terms
         if self.training:
             # State is replaced, never changed in place: a compiled backward pass may read the old tensor again.
             self._put(calls=self.calls + 1)
@@ -207,8 +203,8 @@ class AdaptationLoss(FullPrecisionModule):
         strength = context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0)
         return total * self.weight * strength, self.terms
 
-    def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor | None, dict[str, Tensor]]:
-        """The sum of the terms, or ``None`` if there are none yet, and each of them detached."""
+    def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sum of the terms, and each of them detached."""
         self._readings = {}
         terms = self.compute(source, target, context)
         if not isinstance(terms, Mapping) or not terms or not all(_is_scalar(term) for term in terms.values()):
@@ -237,7 +233,7 @@ class AdaptationLoss(FullPrecisionModule):
 
 def as_part(loss: AdaptationLoss, *, own_prior: bool, own_ramp: bool) -> Part:
     progress = (loss.calls / loss.ramp_steps).clamp_max(1) if own_ramp and loss.ramp_steps is not None else None
-    return Part(loss._evaluate, loss._as_compared, loss.running if own_prior else None, progress, loss._reads_classes)
+    return Part(loss._evaluate, loss._as_compared, loss.running if own_prior else None, progress)
 
 
 def set_sizes(loss: AdaptationLoss, num_features: int, num_classes: int, like: Tensor) -> None:

@@ -43,8 +43,6 @@ class Context:
     multilabel: bool = False
     _shard: Shard | None = None
     _mass: Tensor | None = None
-    _view: Tensor | None = None
-    _done: float = 1.0
 
     def source_weights(self) -> Tensor | None:
         """For each source row ``alpha[y] / p_S[y]``, 1 without a prior, and 0 if ignored; ``None`` without labels."""
@@ -97,15 +95,6 @@ def source_error(logits: Tensor, context: Context) -> Tensor:
     else:
         errors = -context.classes * logits.log_softmax(1)
     return errors.sum() / mass.sum().clamp_min(TINY)
-
-
-def host_progress(context: Context) -> float:
-    """``Context.progress``, which can be read without waiting for a GPU."""
-    return context._done
-
-
-def view_of(context: Context, width: int, features: Tensor) -> Tensor:
-    return features.new_zeros(len(features), width) if context._view is None or not width else context._view
 
 
 def shard_of(context: Context) -> Shard | None:

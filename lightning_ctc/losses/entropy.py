@@ -1,8 +1,9 @@
-"""The default recipe's loss for tokens and for several labels. It is not public."""
+"""Entropy minimisation (Grandvalet and Bengio 2004)."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_ctc._checks import check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._predictions import entropy
 from lightning_ctc.losses.base import AdaptationLoss
@@ -10,14 +11,28 @@ from lightning_ctc.losses.context import Context
 
 
 class Entropy(AdaptationLoss):
-    """The mean entropy of the target's predictions."""
+    """The mean entropy of the target's predictions. The default recipe uses it for tokens and for several labels.
+
+    Args:
+        delay: The share of the run that passes before the ramp begins.
+    """
 
     _ramps = True
     _needs_logits = True
 
-    def __init__(self, *, weight: float = 0.3, delay: float = 0.25) -> None:
-        super().__init__(weight=weight)
+    def __init__(
+        self,
+        *,
+        weight: float = 0.3,
+        delay: float = 0.25,
+        ramp_steps: int | None = None,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(weight=weight, ramp_steps=ramp_steps, num_features=num_features, num_classes=num_classes)
+        check_share(delay=delay)
         self.delay = delay
+        self._build_if_sized()
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         assert target.logits is not None

@@ -13,12 +13,13 @@ from lightning_ctc.losses.context import Context
 class MCC(AdaptationLoss):
     """The confusion between classes in the target's softened predictions. Every class counts alike.
 
-    As in its paper it runs at full strength from the first step, unless ``ramp_steps`` is given.
+    As in its paper it runs at full strength from the first step, unless ``ramp_steps`` or ``delay`` is given.
 
     Args:
         temperature: Divides the logits.
         memory: How much of the class-by-class matrix is carried over from earlier batches; 0 is the paper's MCC.
             Without it, a rare class that a batch lacks pulls in rows of other classes.
+        delay: The share of the run that passes before a ramp begins.
     """
 
     _needs_logits = True
@@ -31,6 +32,7 @@ class MCC(AdaptationLoss):
         weight: float = 1.0,
         temperature: float = 2.5,
         memory: float = 0.0,
+        delay: float = 0.0,
         ramp_steps: int | None = None,
         num_features: int | None = None,
         num_classes: int | None = None,
@@ -38,9 +40,9 @@ class MCC(AdaptationLoss):
         super().__init__(weight=weight, ramp_steps=ramp_steps, num_features=num_features, num_classes=num_classes)
         if not temperature > 0:
             raise ValueError(f"`temperature` must be positive, but got {temperature!r}.")
-        check_share(memory=memory)
-        self.temperature, self.memory = temperature, memory
-        self._ramps = ramp_steps is not None
+        check_share(memory=memory, delay=delay)
+        self.temperature, self.memory, self.delay = temperature, memory, delay
+        self._ramps = ramp_steps is not None or delay > 0
         self._build_if_sized()
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:

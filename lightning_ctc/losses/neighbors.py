@@ -10,6 +10,8 @@ from lightning_ctc.functional._tensors import every_nth
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import Context, probabilities
 
+NEIGHBORS, MEMORY = 5, 512
+
 
 class NeighborAgreement(AdaptationLoss):
     """``1 - p . q``, where p is a target row's prediction and q the mean prediction of its nearest earlier rows.
@@ -34,8 +36,8 @@ class NeighborAgreement(AdaptationLoss):
         self,
         *,
         weight: float = 1.0,
-        neighbors: int = 5,
-        memory: int = 512,
+        neighbors: int = NEIGHBORS,
+        memory: int = MEMORY,
         balance: float = 0.5,
         delay: float = 0.25,
         ramp_steps: int | None = None,
@@ -53,18 +55,18 @@ class NeighborAgreement(AdaptationLoss):
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
         assert target.logits is not None
-        shares, keys = probabilities(target.logits, context), directions(target.features.detach())
+        predicted, keys = probabilities(target.logits, context), directions(target.features.detach())
         if context.multilabel:
             votes, counts = neighbor_label_votes(keys, self.keys, self.votes, self.neighbors)
-            disagreement = counts * (shares + votes - 2 * shares * votes).mean(1)
+            disagreement = counts * (predicted + votes - 2 * predicted * votes).mean(1)
         else:
             votes = neighbor_votes(keys, self.keys, self.votes, self.neighbors, self.balance)
-            disagreement = votes.sum(1) - (shares * votes).sum(1)
+            disagreement = votes.sum(1) - (predicted * votes).sum(1)
         if self.training:
-            healthy = (keys.sum() + shares.detach().sum()).isfinite()
+            healthy = (keys.sum() + predicted.detach().sum()).isfinite()
             self.keys, self.votes = (
                 torch.cat([every_nth(rows, self.memory), kept])[: self.memory].where(healthy, kept)
-                for kept, rows in ((self.keys, keys), (self.votes, shares.detach()))
+                for kept, rows in ((self.keys, keys), (self.votes, predicted.detach()))
             )
         return {"neighbors": disagreement.mean()}
 

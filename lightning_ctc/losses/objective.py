@@ -11,11 +11,8 @@ from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import IGNORED, class_weights, memberships
 from lightning_ctc.functional._tensors import both
 from lightning_ctc.losses.context import SOURCE_PRIOR_SHARE, Context, progress_and_ramp
-from lightning_ctc.losses.faults import all_finite
+from lightning_ctc.losses.faults import is_finite
 from lightning_ctc.priors.running import RunningPrior
-
-#: In place of a progress and a ramp that no loss reads.
-_UNREAD = (torch.tensor(torch.nan, device="cpu"),) * 2
 
 
 class Part(NamedTuple):
@@ -26,14 +23,12 @@ class Part(NamedTuple):
         compared: The rows that the loss compares, which an estimator of its own should compare too.
         running: That estimator's state, if it has one.
         progress: How far the loss's own ramp has come, if it has one.
-        reads_classes: Whether it reads the context's classes, priors, progress or ramp.
     """
 
-    evaluate: Callable[[Domain, Domain, Context], tuple[Tensor | None, dict[str, Tensor]]]
+    evaluate: Callable[[Domain, Domain, Context], tuple[Tensor, dict[str, Tensor]]]
     compared: Callable[[Domain, Domain, Tensor], tuple[Domain, Domain]]
     running: RunningPrior | None
     progress: Tensor | None
-    reads_classes: bool
 
 
 class Outcome(NamedTuple):
@@ -72,32 +67,30 @@ class Objective(NamedTuple):
         training: bool = True,
         mixed: bool = False,
         mass: Tensor | None = None,
-        view: Tensor | None = None,
     ) -> Outcome:
         """Update the priors, then sum the losses.
 
         Args:
             mixed: Whether soft labels stand for rows that were blended.
             mass: How much each source row counts, where they were not drawn alike.
-            view: The target's raw inputs, in the default recipe's view.
         """
-        running, labels, checks = self.running, source.labels, {"features": all_finite(source, target)}
+        running, labels, checks = (
+            self.running,
+            source.labels,
+            {"source": is_finite(source), "target": is_finite(target)},
+        )
         classes = source_prior = None
-        is_read = any(part.reads_classes for part in self.parts)
         if labels is None or running is None:
             classes = None if labels is None or labels.ndim > 1 else (labels != IGNORED)[:, None].to(source.features)
         else:
             checks["labels"] = running.accepts(labels)
-            healthy = both(checks["features"], checks["labels"])
-            if training and not is_read and labels.ndim == 1 and mass is None and running.can_postpone:
-                running.postpone(source, target, healthy)
-            else:
-                classes, mass = running.weighed(memberships(labels, len(running.class_rows)).to(source.features), mass)
-                if training:
-                    self._observe(source, target, classes, shard, healthy, mixed, mass)
-                source_prior = running.shares_with(None if training else classes).to(classes) if is_read else None
+            healthy = both(both(checks["source"], checks["target"]), checks["labels"])
+            classes, mass = running.weighed(memberships(labels, len(running.class_rows)).to(source.features), mass)
+            if training:
+                self._observe(source, target, classes, shard, healthy, mixed, mass)
+            source_prior = running.shares_with(None if training else classes).to(classes)
 
-        total, terms, shared = None, [], progress_and_ramp(progress, source.features) if is_read else _UNREAD
+        total, terms, shared = None, [], progress_and_ramp(progress, source.features)
         for part in self.parts:
             done, ramp = shared if part.progress is None else progress_and_ramp(part.progress, source.features)
             prior = self.prior(part.running) if source_prior is not None else self.known_prior
@@ -112,11 +105,9 @@ class Objective(NamedTuple):
                 multilabel=running is not None and running.multilabel,
                 _shard=shard,
                 _mass=mass,
-                _view=view,
-                _done=progress if isinstance(progress, float) else 1.0,
             )
             value, own_terms = part.evaluate(source, target, context)
-            total = total if value is None else value if total is None else total + value
+            total = value if total is None else total + value
             terms.append(own_terms)
         return Outcome(total, merge_terms(terms), checks)
 

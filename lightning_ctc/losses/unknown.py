@@ -39,9 +39,13 @@ class UnknownRows(FullPrecisionModule):
         ``sizes`` are the datasets'. A longer memory would hold each row several times, as its own nearest neighbour.
         """
         assert target.logits is not None
-        features, shares = target.features.detach(), target.logits.detach().softmax(1)
+        features, probabilities = target.features.detach(), target.logits.detach().softmax(1)
         keys, units, source_units = directions(features), F.normalize(features), F.normalize(source.features.detach())
-        scores, aside, votes = torch.zeros_like(keys[:, 0]), torch.zeros_like(keys[:, 0], dtype=torch.bool), shares
+        scores, aside, votes = (
+            torch.zeros_like(keys[:, 0]),
+            torch.zeros_like(keys[:, 0], dtype=torch.bool),
+            probabilities,
+        )
         if self._filled[1]:
             known, kept = (
                 rows[: int(min(n, size))]
@@ -49,14 +53,14 @@ class UnknownRows(FullPrecisionModule):
             )
             kept_keys, kept_units, kept_votes, kept_scores = kept.split(self._widths, 1)
             nearest = (keys @ kept_keys.T).topk(min(NEIGHBORS, len(kept))).indices
-            votes = shares + balanced_votes(kept_votes, 0.5)[nearest].mean(1)
+            votes = probabilities + balanced_votes(kept_votes, 0.5)[nearest].mean(1)
             far = log_distance(units, known, 5)
             scores = far - log_distance(units, kept_units, 10, skip=1) / 2
             scores = (scores - scores.mean()).lerp(kept_scores[:, 0][nearest].mean(1), 0.5)
             aside = is_set_aside(scores, kept_scores[:, 0], far, log_distance(source_units, known, 5))
         news = [
             every_nth(x, MEMORY).nan_to_num(0, 0, 0)
-            for x in (source_units, torch.cat([keys, units, shares, scores[:, None]], 1))
+            for x in (source_units, torch.cat([keys, units, probabilities, scores[:, None]], 1))
         ]
         self.source, self.target = (
             torch.cat([new, old])[:MEMORY] for new, old in zip(news, (self.source, self.target), strict=True)

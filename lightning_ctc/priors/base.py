@@ -128,8 +128,8 @@ class PriorEstimator(Metric):
         sums["class_rows"] = classes.sum(0)
         sums["target_rows"] = classes.new_full((), len(target.features))
         if source.logits is not None and target.logits is not None:
-            shares = torch.cat([source.logits, target.logits]).softmax(1)
-            doubt = shares - shares.square()
+            probabilities = torch.cat([source.logits, target.logits]).softmax(1)
+            doubt = probabilities - probabilities.square()
             sums["source_doubt"] = classes.sum(1) @ doubt[: len(classes)]
             sums["target_doubt"] = doubt[len(classes) :].sum(0)
         for name, value in sums.items():

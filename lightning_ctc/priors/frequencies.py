@@ -9,7 +9,7 @@ from lightning_ctc.functional._label_shift import Z_95
 from lightning_ctc.functional._tensors import TINY
 from lightning_ctc.priors.base import DOUBT_FACTOR, PriorEstimator
 from lightning_ctc.priors.bbse import BBSE
-from lightning_ctc.priors.running import TRAINING_DECAY, RunningPrior
+from lightning_ctc.priors.running import RunningPrior
 
 
 class RunningFrequencies(RunningPrior):
@@ -48,9 +48,9 @@ class RunningFrequencies(RunningPrior):
         is_known = (classes >= 0).any(1).to(classes)
         return classes.clamp_min(0), is_known if mass is None else is_known * mass
 
-    def count(self, classes: Tensor) -> None:
-        super().count(classes)
-        self.known_rows = self.known_rows + (classes >= 0).sum(0).to(self.known_rows)
+    def count_labels(self, labels: Tensor) -> None:
+        self.count(labels.clamp_min(0).sum(0))
+        self.known_rows = self.known_rows + (labels >= 0).sum(0).to(self.known_rows)
 
     def shares_with(self, uncounted: Tensor | None) -> Tensor:
         return self.source_prior
@@ -77,9 +77,9 @@ class RunningFrequencies(RunningPrior):
         sums = sums.where(healthy, 0.0)
         self.class_rows, self.known_rows = self.class_rows + sums[1, 0], self.known_rows + sums[:2, 0].sum(0)
         self.batches = self.batches + 1
-        if self.estimator is not None:
-            self.sums = sums.add(self.sums, alpha=self.estimator.decay or TRAINING_DECAY)
-            if self._count_batch() % self._period == 0:
+        if self.estimator is not None and self.sees(turn := self._count_batch()):
+            self.sums = sums.add(self.sums, alpha=self._decay())
+            if self._solves(turn):
                 self.estimate = self.solve()[0]
 
     def solve(self) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """A bounded record of a run, from which its scores and plots are made."""
 
 from collections import deque
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ MOST_POINTS = 256
 WINDOW_ROWS = 512
 #: The "before" picture uses the first batches, up to this many.
 EARLY_BATCHES = 4
+#: Wider features are projected at random to this width, which keeps their largest principal components.
+WIDTH = 64
 
 
 class History:
@@ -30,10 +33,15 @@ class History:
         self.batches: int = state.get("batches", 0)
         self.period: int = state.get("period", 1)
         self.points: list[dict[str, Any]] = list(state.get("points", []))
-        self.early: list[tuple[Tensor, Tensor]] = list(state.get("early", []))
-        self.recent: deque[tuple[Tensor, Tensor, Tensor | None]] = deque(state.get("recent", []))
+        early, recent = state.get("early", []), state.get("recent", [])
+        self.early: list[tuple[Tensor, Tensor]] = [(_narrowed(a), _narrowed(b)) for a, b in early]
+        self.recent: deque[tuple[Tensor, Tensor, Tensor | None]] = deque(
+            (_narrowed(a), _narrowed(b), logits) for a, b, logits in recent
+        )
 
-    def add(self, step: int, terms: dict[str, Tensor], prior: Tensor | None, source: Domain, target: Domain) -> None:
+    def add(
+        self, step: int, terms: dict[str, Tensor], prior: Tensor | None, source: Domain | None, target: Domain | None
+    ) -> None:
         if self.batches % self.period == 0:
             self.points.append(
                 {
@@ -45,7 +53,9 @@ class History:
             if len(self.points) > MOST_POINTS:
                 self.points, self.period = self.points[::2], 2 * self.period
         self.batches += 1
-        rows, target_rows = _sample(source.features), _sample(target.features)
+        if source is None or target is None:
+            return
+        rows, target_rows = _narrowed(_sample(source.features)), _narrowed(_sample(target.features))
         if len(self.early) < EARLY_BATCHES and len(self.early) * len(rows) < WINDOW_ROWS // 2:
             self.early.append((rows, target_rows))
         self.recent.append((rows, target_rows, None if target.logits is None else _sample(target.logits)))
@@ -71,6 +81,15 @@ class History:
 
 def _sample(rows: Tensor) -> Tensor:
     return every_nth(rows, WINDOW_ROWS).clone()
+
+
+def _narrowed(rows: Tensor) -> Tensor:
+    return rows if rows.shape[1] <= WIDTH else rows @ _projection(rows.shape[1], rows.device, rows.dtype)
+
+
+@lru_cache(maxsize=2)
+def _projection(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return (torch.randn(width, WIDTH, generator=torch.Generator().manual_seed(0)) / WIDTH**0.5).to(device, dtype)
 
 
 def _unmasked(held: Any) -> Any:

@@ -47,7 +47,7 @@ th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1
 
 
 def render_report(summary: Summary) -> str:
-    has_one_class = summary.config.get("task", "multiclass") in ("multiclass", "binary")
+    has_one_class = summary.facts.config.get("task", "multiclass") in ("multiclass", "binary")
     parts = [
         f"<h2>What was found</h2><p>{escape(summary.found())}</p>",
         *(f'<p class="warning">{escape(message)}</p>' for message in summary.warnings()),
@@ -60,8 +60,8 @@ def render_report(summary: Summary) -> str:
     if rows := summary.prior_rows():
         cells = [[name, *("" if share is None else f"{share:.1%}" for share in shares)] for name, *shares in rows]
         parts += ["<h2>Shares by class</h2>", _table(["Class", "Source", "Target", "At least", "At most"], cells)]
-    settings = [[loss["name"], _arguments(loss["options"])] for loss in summary.config["losses"]]
-    settings += [[name, value] for name, value in summary.config.items() if name != "losses"]
+    settings = [[loss["name"], _arguments(loss["options"])] for loss in summary.facts.config["losses"]]
+    settings += [[name, value] for name, value in summary.facts.config.items() if name != "losses"]
     parts += ["<h2>Settings</h2>", _table(["Setting", "Value"], settings)]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

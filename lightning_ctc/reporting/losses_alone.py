@@ -6,11 +6,11 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
-from lightning_ctc.engine.checkpoint import Findings
 from lightning_ctc.engine.run import Step
 from lightning_ctc.losses.base import AdaptationLoss, options_of, take_last_batch
 from lightning_ctc.losses.objective import merge_terms
 from lightning_ctc.priors.running import Priors, RunningPrior
+from lightning_ctc.reporting.summary import Facts
 
 
 class LossesAlone:
@@ -52,17 +52,8 @@ class LossesAlone:
     def diagnosis(self) -> None:
         return None
 
-    def findings(self) -> Findings:
-        return {}
-
-    def unknown(self) -> None:
-        return None
-
-    def pictures(self) -> list[tuple[Tensor, Tensor]]:
-        return []
-
-    def config(self) -> dict[str, Any]:
-        return {"losses": [{"name": type(loss).__name__, "options": options_of(loss)} for loss in self._losses]}
+    def facts(self) -> Facts:
+        return Facts({"losses": [{"name": type(loss).__name__, "options": options_of(loss)} for loss in self._losses]})
 
     def _running(self) -> RunningPrior | None:
         priors = [loss.running for loss in self._losses if loss.running is not None]

@@ -21,10 +21,10 @@ def figures(summary: Summary) -> dict[str, Any]:
     priors = summary.priors
     if priors is not None and priors.target is not None:
         shares = {"Source": priors.source, "Target": priors.target}
-        made["prior"] = prior_bars(summary.class_names, shares, priors.interval())
-        if priors.interval() is not None and summary.has_source:
+        made["prior"] = prior_bars(summary.class_names, shares, priors.interval)
+        if priors.interval is not None and summary.facts.has_source:
             made["prior_over_time"] = _prior_lines(summary, _most_changed(priors.source, priors.target, MOST_LINES))
-    if summary.pictures:
+    if summary.facts.pictures:
         made["masks"] = _masks(summary)
     return made | {"embedding": _embedding(summary), "losses": _curves(summary)}
 
@@ -75,14 +75,14 @@ def _prior_lines(summary: Summary, shown: list[int]) -> Any:
 def _masks(summary: Summary) -> Any:
     figure, colors = _figure(4.8), import_extra("matplotlib", "plot").colormaps["tab20"]
     for (above, below), (picture, classes) in zip(
-        figure.subplots(2, len(summary.pictures), squeeze=False).T, summary.pictures, strict=True
+        figure.subplots(2, len(summary.facts.pictures), squeeze=False).T, summary.facts.pictures, strict=True
     ):
         painted = colors(classes.numpy() * 2 % 19)
         painted[classes.numpy() < 0] = 1
         for axes, values in ((above, picture.numpy()), (below, painted)):
             axes.imshow(values, interpolation="nearest")
             axes.set(xticks=[], yticks=[])
-    shown = torch.cat([classes[classes >= 0] for _, classes in summary.pictures]).unique().tolist()[:19]
+    shown = torch.cat([classes[classes >= 0] for _, classes in summary.facts.pictures]).unique().tolist()[:19]
     patches = [import_extra("matplotlib.patches", "plot").Patch(color=colors(index * 2 % 19)) for index in shown]
     names = [" " + _plain(summary.class_names[index]) for index in shown]
     figure.legend(patches, names, loc="outside right center", frameon=False)
@@ -93,7 +93,7 @@ def _embedding(summary: Summary) -> Any:
     figure = _figure(3.8)
     for axes, (moment, points) in zip(figure.subplots(1, 2), summary.embeddings().items(), strict=True):
         for rows, label, color in zip(points, ("Source", "Target"), (SOURCE_COLOR, TARGET_COLOR), strict=True):
-            if label == "Target" or summary.has_source:
+            if label == "Target" or summary.facts.has_source:
                 axes.scatter(*rows.T.numpy(), s=9, alpha=0.6, linewidths=0, color=color, label=label)
         axes.set(title=moment, xticks=[], yticks=[])
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, markerscale=2)

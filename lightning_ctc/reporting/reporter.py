@@ -1,6 +1,5 @@
 """Keeps a run's history, and decides what goes to the loggers and when."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -8,17 +7,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
-from torch import Tensor
 
 from lightning_ctc._files import replacing
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import FORMAT, Findings, MonitorState, UnknownState, on_cpu
+from lightning_ctc.engine.checkpoint import FORMAT, MonitorState, on_cpu
 from lightning_ctc.engine.run import Step
 from lightning_ctc.functional._predictions import entropy, information, neighborhood_density
 from lightning_ctc.priors.running import Priors
 from lightning_ctc.reporting.history import History
 from lightning_ctc.reporting.html import render_report
-from lightning_ctc.reporting.summary import Summary
+from lightning_ctc.reporting.summary import Facts, Summary
 from lightning_ctc.reporting.tracking import log_config, log_figures
 
 PREFIX = "adapt/"
@@ -36,13 +34,7 @@ class Subject(Protocol):
 
     def diagnosis(self) -> Diagnosis | None: ...
 
-    def config(self) -> dict[str, Any]: ...
-
-    def findings(self) -> Findings: ...
-
-    def unknown(self) -> UnknownState | None: ...
-
-    def pictures(self) -> list[tuple[Tensor, Tensor]]: ...
+    def facts(self) -> Facts: ...
 
 
 class Reporter:
@@ -54,20 +46,23 @@ class Reporter:
         if self._history.batches == 0:
             names = getattr(getattr(trainer.train_dataloader, "dataset", None), "classes", None)
             self._class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
-        if self._history.batches == 0 or self._subject.diagnosis() != self._logged:
-            self._log_config(trainer)
+            self.log_config(trainer)
         self._history.add(trainer.global_step, step.terms, step.prior, step.source, step.target)
         self._is_multilabel = step.multilabel
         watchers = _watchers(trainer)
-        is_read = trainer.is_last_batch or trainer._logger_connector.should_update_logs
-        # Lightning's `log` is slow, so it is called only when something will look.
-        if is_read or watchers or self._history.batches == 1:
-            values = {PREFIX + name: term for name, term in step.terms.items()}
-            if step.prior is not None and len(step.prior) <= MOST_LOGGED_SHARES and (trainer.loggers or watchers):
-                values |= {f"{PREFIX}prior/{index}": share for index, share in enumerate(step.prior)}
-            if any(watcher.monitor in _SCORES and _reads_between_epochs(watcher) for watcher in watchers):
-                values |= self._scores(model)
-            model.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
+        is_due = trainer.is_last_batch or self._history.batches == 1
+        if not (is_due or watchers or trainer._logger_connector.should_update_logs):
+            return
+        values = {PREFIX + name: term for name, term in step.terms.items()}
+        if not (trainer.loggers or watchers):
+            # Lightning's `log` takes as long as a small model's step, and slows the steps after it too.
+            trainer.callback_metrics.update(values)
+            return
+        if step.prior is not None and len(step.prior) <= MOST_LOGGED_SHARES:
+            values |= {f"{PREFIX}prior/{index}": share for index, share in enumerate(step.prior)}
+        if any(watcher.monitor in _SCORES and _reads_between_epochs(watcher) for watcher in watchers):
+            values |= self._scores(model)
+        model.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
 
     def begin_epoch(self, trainer: Any) -> None:
         """Lightning keeps a key's last value for ever, and a checkpoint would be ranked by it."""
@@ -79,7 +74,7 @@ class Reporter:
         # An epoch can be a few steps, which would cost less than its scores.
         period = math.ceil(SCORE_PERIOD / min(trainer.num_training_batches, SCORE_PERIOD))
         is_last = trainer.current_epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        if _watchers(trainer) or is_last or trainer.current_epoch % period == 0:
+        if _watchers(trainer) or is_last or (trainer.loggers and trainer.current_epoch % period == 0):
             self.log_scores(model)
 
     def log_scores(self, model: Any) -> None:
@@ -87,8 +82,6 @@ class Reporter:
 
     def end_training(self, trainer: Any) -> None:
         if self._history.batches and trainer.is_global_zero:
-            if self._subject.diagnosis() != self._logged:
-                self._log_config(trainer)
             summary = self.summary(None)
             for message in () if trainer.fast_dev_run else summary.warnings():
                 rank_zero_warn(message)
@@ -103,10 +96,8 @@ class Reporter:
             raise ValueError(f"`class_names` must name all {count} classes, but has {len(class_names)} names.")
         names = class_names or self._class_names or []
         names = [str(name) for name in (names if len(names) == count else range(count))]
-        history, subject = History(self.state_dict()["history"]), self._subject
-        share = None if (unknown := subject.unknown()) is None else unknown["share"]
-        found = subject.diagnosis(), subject.findings(), share, subject.pictures()
-        return Summary(names, priors, history, subject.config(), *found)
+        history = History(self.state_dict()["history"])
+        return Summary(names, priors, history, self._subject.diagnosis(), self._subject.facts())
 
     def write_report(self, path: str | os.PathLike[str], class_names: Sequence[str] | None) -> None:
         page = render_report(self.summary(class_names))
@@ -119,16 +110,18 @@ class Reporter:
 
     def load_state_dict(self, state: MonitorState | None) -> None:
         """``None`` starts afresh."""
-        self._logged: Diagnosis | None = None
+        self._logged: list[Diagnosis | None] = []
         self._is_multilabel = False
         self._history = History(None if state is None else state["history"])
         self._class_names = None if state is None else state["class_names"]
 
-    def _log_config(self, trainer: Any) -> None:
-        self._logged = self._subject.diagnosis()
-        if trainer.is_global_zero:
-            found = {} if self._logged is None else {"diagnosis": dataclasses.asdict(self._logged)}
-            log_config(trainer.loggers, self._subject.config() | found)
+    def log_config(self, trainer: Any) -> None:
+        """The settings and the diagnosis, unless the loggers have those already."""
+        found = self._subject.diagnosis()
+        if self._logged != [found] and trainer.is_global_zero and trainer.loggers:
+            shown = {name: getattr(found, name) for name in ("shift", "action", "reason", "residual") if found}
+            log_config(trainer.loggers, self._subject.facts().config | ({"diagnosis": shown} if found else {}))
+        self._logged = [found]
 
     def _scores(self, model: Any) -> dict[str, Any]:
         logits = self._history.target_logits()
@@ -139,6 +132,11 @@ class Reporter:
             "density": neighborhood_density(logits),
         }
         return {PREFIX + name: score.to(model.device) for name, score in scores.items()}
+
+
+def monitors_scores(trainer: Any) -> bool:
+    """Whether a callback or a scheduler goes by a score of the target's predictions."""
+    return any(watcher.monitor in _SCORES for watcher in _watchers(trainer))
 
 
 def _watchers(trainer: Any) -> list[Any]:

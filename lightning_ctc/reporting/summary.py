@@ -1,14 +1,15 @@
 """What a run shows about itself without target labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_ctc.correction.explanation import explain_changes
+from lightning_ctc.correction.value import Correction
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import Findings
-from lightning_ctc.priors.running import Priors, distrust
+from lightning_ctc.priors.running import Priors, unreliable
 from lightning_ctc.reporting.history import History
 
 #: Predictions have collapsed when they use less than this share of the classes that the source does, by perplexity.
@@ -16,7 +17,18 @@ COLLAPSED_SHARE = 0.3
 #: With so few classes that the share above cannot be reached: when one class takes more than this.
 COLLAPSED_TOP_SHARE = 0.98
 WINNING_ACCURACY = 0.9
-WIDEST_TRUSTED_INTERVAL = 0.5
+
+
+@dataclass
+class Facts:
+    """What a run tells of itself besides its priors and its diagnosis. ``config`` holds the resolved settings."""
+
+    config: dict[str, Any]
+    correction: Correction | None = None
+    has_source: bool = True
+    seems_unknown: bool = False
+    is_finished: bool = True
+    pictures: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
 
 @dataclass
@@ -24,33 +36,32 @@ class Summary:
     class_names: list[str]
     priors: Priors | None
     history: History
-    config: dict[str, Any]
     diagnosis: Diagnosis | None
-    findings: Findings
-    unknown_share: float | None
-    pictures: list[tuple[Tensor, Tensor]]
-
-    @property
-    def has_source(self) -> bool:
-        return self.findings.get("has_source", True)
+    facts: Facts
 
     def found(self) -> str:
         shift = "The kind of shift was not measured: that is done only when the library chooses the losses."
-        shift = shift if self.diagnosis is None else self.diagnosis.reason.partition(". ")[0] + "."
-        if self.unknown_share is None:
+        shift = shift if self.diagnosis is None else self.diagnosis.found
+        unknown = self.facts.correction and self.facts.correction.unknown
+        if not unknown:
             return shift
         return (
-            f"{shift} About {self.unknown_share:.0%} of the target's rows fit no class, and are left out of its shares."
+            f"{shift} About {unknown['share']:.0%} of the target's rows fit no class, and are left out of its shares."
         )
 
     def done(self) -> str:
-        names = [loss["name"] for loss in self.config["losses"]]
-        parts = [] if self.diagnosis is None else [self.diagnosis.reason.partition(". ")[2]]
+        facts, correction = self.facts, self.facts.correction or Correction()
+        names = [loss["name"] for loss in facts.config["losses"]]
+        parts = [] if self.diagnosis is None else [self.diagnosis.done]
         if names or self.diagnosis is None:
             parts.append(f"The losses: {', '.join(names) or 'none'}.")
-        if not self.has_source:
+        if self.diagnosis is None:
+            parts += explain_changes(correction)
+        if not facts.is_finished:
+            parts.append(f"The run had not finished: this is its state after {self.history.batches:,} batches.")
+        if not facts.has_source:
             parts.append("No source row was seen, so the source's shares below are assumed.")
-        if self.config.get("labelled_target"):
+        if facts.config.get("labelled_target"):
             parts.append("Labelled target rows trained the model too, so they cannot be used to check it.")
         return " ".join(parts)
 
@@ -69,7 +80,7 @@ class Summary:
         if self.priors is None:
             return []
         source, target = self.priors.source, self.priors.target
-        interval, unknown = self.priors.interval(), [None] * len(source)
+        interval, unknown = self.priors.interval, [None] * len(source)
         bounds = [unknown, unknown] if interval is None else interval.T.tolist()
         columns = [self.class_names, source.tolist(), unknown if target is None else target.tolist(), *bounds]
         return [list(row) for row in zip(*columns, strict=True)]
@@ -90,7 +101,7 @@ class Summary:
         return [message for message in found if message]
 
     def _unknown_rows(self) -> str | None:
-        if not self.findings.get("seems_unknown") or self.config.get("unknown_classes"):
+        if not self.facts.seems_unknown or self.facts.config.get("unknown_classes"):
             return None
         return (
             "The target seems to hold rows of no known class: part of it lies far from every source row, while the"
@@ -99,19 +110,7 @@ class Summary:
         )
 
     def _unreliable_prior(self) -> str | None:
-        interval = None if self.priors is None else self.priors.interval()
-        if self.priors is None or interval is None:
-            return None
-        if self.priors.margin is not None and not self.priors.multilabel:
-            return distrust(self.priors.margin)
-        width = float(interval.diff().mean())
-        if width <= WIDEST_TRUSTED_INTERVAL:
-            return None
-        return (
-            f"The estimated target prior is unreliable: its intervals are {width:.2f} wide on average. Either there are"
-            " few target rows, or the inputs differ in a way that can pass for another class balance. Pass the prior if"
-            " you know it."
-        )
+        return None if self.priors is None or self.priors.interval is None else unreliable(self.priors.interval)
 
     def _collapse(self) -> str | None:
         logits = self.history.target_logits()
@@ -119,9 +118,7 @@ class Summary:
             return None
         shares = logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
         expected = (
-            self.priors.source
-            if self.priors.interval() is not None or self.priors.target is None
-            else self.priors.target
+            self.priors.source if self.priors.interval is not None or self.priors.target is None else self.priors.target
         )
         used, usual = (float(torch.special.entr(p).sum().exp()) for p in (shares, expected))
         if used < COLLAPSED_SHARE * min(usual, len(logits)) or shares.max() > COLLAPSED_TOP_SHARE > expected.max():

@@ -7,7 +7,7 @@ from lightning_ctc.distributed import gather_domains
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import IGNORED
 from lightning_ctc.functional._tensors import full_precision
-from lightning_ctc.tasks.base import Evidence, Seen, Task
+from lightning_ctc.tasks.base import FirstBatch, Seen, Task
 from lightning_ctc.tasks.binary import Binary
 from lightning_ctc.tasks.grids import labels_as_rows
 from lightning_ctc.tasks.multiclass import Multiclass
@@ -30,8 +30,8 @@ def infer_task(kind: str, source: Seen, *, has_sigmoid: bool) -> Task:
     labels = labels_as_rows(source.labels, width) if grid else source.labels
     rows = full_precision(labels.detach()).reshape(len(labels), -1)
     rows = gather_domains(Domain(rows), Domain(rows[:0]))[0].features
-    evidence = Evidence(width, rows, grid, has_sigmoid)
-    task = (_evident_task(evidence) if kind == "auto" else ROW_TASKS[kind]).from_first_batch(evidence)
+    batch = FirstBatch(width, rows, grid, has_sigmoid)
+    task = (_evident_task(batch) if kind == "auto" else ROW_TASKS[kind]).from_first_batch(batch)
     if not grid:
         return task
     if not task.has_logits:
@@ -44,11 +44,11 @@ def restore_task(state: Mapping[str, Any]) -> Task:
     return TASKS[arguments.pop("kind")](**arguments)
 
 
-def _evident_task(evidence: Evidence) -> type[Task]:
+def _evident_task(batch: FirstBatch) -> type[Task]:
     for task in ROW_TASKS.values():
-        if task.is_evident(evidence):
+        if task.is_evident(batch):
             return task
-    used = evidence.labels[evidence.labels != IGNORED]
+    used = batch.labels[batch.labels != IGNORED]
     raise ValueError(
         f"The head has one output and the labels run from {float(used.min()):g} to {float(used.max()):g}, so the"
         ' task is unclear. Pass task="regression", or task="binary" with labels from 0 to 1.'

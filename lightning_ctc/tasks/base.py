@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from lightning_ctc.domain import Domain
+from lightning_ctc.functional._label_shift import prior_offsets
 from lightning_ctc.functional._labels import check_label_shape, check_label_values
 from lightning_ctc.functional._tensors import is_free_to_read
-from lightning_ctc.priors.correction import PriorCorrection
 
 
 class Seen(NamedTuple):
@@ -38,7 +38,7 @@ class Draw(NamedTuple):
     by_class: bool = True
 
 
-class Evidence(NamedTuple):
+class FirstBatch(NamedTuple):
     """What the first global batch shows.
 
     Attributes:
@@ -74,12 +74,12 @@ class Task:
     matches_counts: ClassVar[bool] = False
 
     @classmethod
-    def is_evident(cls, evidence: Evidence) -> bool:
+    def is_evident(cls, batch: FirstBatch) -> bool:
         """Whether the first batch can only be this task."""
         raise NotImplementedError
 
     @classmethod
-    def from_first_batch(cls, evidence: Evidence) -> "Task":
+    def from_first_batch(cls, batch: FirstBatch) -> "Task":
         raise NotImplementedError
 
     @property
@@ -102,15 +102,21 @@ class Task:
         labels = None if labels is None else self.encode(labels)
         return Domain(features, logits if self.has_logits else None, labels), None
 
-    def adjusted(self, logits: Tensor, source_prior: Tensor, target_prior: Tensor) -> Tensor:
-        """A model's logits, moved from one prior to the other by Bayes' rule."""
+    def bayes_offsets(self, source_prior: Tensor, target_prior: Tensor) -> Tensor:
+        """What moves the logits from one prior to the other."""
+        if self.multilabel:
+            return target_prior.logit(1e-6) - source_prior.logit(1e-6)
+        return prior_offsets(target_prior, source_prior)
+
+    def adjusted(self, logits: Tensor, offsets: Tensor) -> Tensor:
+        """A user's model's logits, with one offset added to each class."""
         axis = self.class_axis(logits)
         rows = logits.movedim(axis, -1)
-        if not self.multilabel:
-            return PriorCorrection(source_prior, target_prior).adjust_logits(rows).movedim(-1, axis)
-        if rows.shape[-1] != self.num_classes:
-            raise ValueError(f"The prior has {self.num_classes} labels, but there are {rows.shape[-1]} logits a row.")
-        return (rows + (target_prior.logit(1e-6) - source_prior.logit(1e-6)).to(rows)).movedim(-1, axis)
+        if self.num_classes == 2 and not self.multilabel and (rows.ndim == 1 or rows.shape[-1] == 1):
+            offsets = offsets.diff()
+        elif rows.shape[-1] != self.num_classes:
+            raise ValueError(f"The prior has {self.num_classes} classes, but there are {rows.shape[-1]} logits a row.")
+        return (rows + offsets.to(rows)).movedim(-1, axis)
 
     def class_axis(self, logits: Tensor) -> int:
         """Of the logits that a user's model gives."""

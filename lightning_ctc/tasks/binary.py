@@ -1,22 +1,22 @@
 """One of two classes a sample, usually with a single logit."""
 
 from lightning_ctc.functional._labels import IGNORED
-from lightning_ctc.tasks.base import Evidence, Task
+from lightning_ctc.tasks.base import FirstBatch, Task
 
 
 class Binary(Task):
     kind = "binary"
 
     @classmethod
-    def is_evident(cls, evidence: Evidence) -> bool:
-        labels = evidence.labels[evidence.labels != IGNORED]
+    def is_evident(cls, batch: FirstBatch) -> bool:
+        labels = batch.labels[batch.labels != IGNORED]
         # A mask that was resized has soft edges.
-        is_soft = evidence.has_sigmoid and evidence.grid > 0
+        is_soft = batch.has_sigmoid and batch.grid > 0
         fits = (labels >= 0) & (labels <= 1) if is_soft else (labels == 0) | (labels == 1)
-        return evidence.width == 1 and bool(fits.all())
+        return batch.width == 1 and bool(fits.all())
 
     @classmethod
-    def from_first_batch(cls, evidence: Evidence) -> Task:
-        if evidence.width > 2:
-            raise cls._misfit(evidence.width)
+    def from_first_batch(cls, batch: FirstBatch) -> Task:
+        if batch.width > 2:
+            raise cls._misfit(batch.width)
         return cls(2)

@@ -1,17 +1,17 @@
 """One of several classes a sample, with one logit a class."""
 
-from lightning_ctc.tasks.base import Evidence, Task
+from lightning_ctc.tasks.base import FirstBatch, Task
 
 
 class Multiclass(Task):
     kind = "multiclass"
 
     @classmethod
-    def is_evident(cls, evidence: Evidence) -> bool:
-        return evidence.width > 1
+    def is_evident(cls, batch: FirstBatch) -> bool:
+        return batch.width > 1
 
     @classmethod
-    def from_first_batch(cls, evidence: Evidence) -> Task:
-        if evidence.width < 2:
-            raise cls._misfit(evidence.width)
-        return cls(evidence.width)
+    def from_first_batch(cls, batch: FirstBatch) -> Task:
+        if batch.width < 2:
+            raise cls._misfit(batch.width)
+        return cls(batch.width)

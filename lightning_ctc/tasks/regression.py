@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_ctc.functional._labels import IGNORED, quantile_edges
-from lightning_ctc.tasks.base import Evidence, Task
+from lightning_ctc.tasks.base import FirstBatch, Task
 
 MOST_BINS, ROWS_PER_BIN = 10, 6
 
@@ -21,13 +21,13 @@ class Regression(Task):
     has_logits = False
 
     @classmethod
-    def is_evident(cls, evidence: Evidence) -> bool:
-        labels = evidence.labels[evidence.labels != IGNORED]
-        return evidence.width == 1 and bool((labels != labels.round()).any() and ((labels < 0) | (labels > 1)).any())
+    def is_evident(cls, batch: FirstBatch) -> bool:
+        labels = batch.labels[batch.labels != IGNORED]
+        return batch.width == 1 and bool((labels != labels.round()).any() and ((labels < 0) | (labels > 1)).any())
 
     @classmethod
-    def from_first_batch(cls, evidence: Evidence) -> Task:
-        labels = evidence.labels
+    def from_first_batch(cls, batch: FirstBatch) -> Task:
+        labels = batch.labels
         if labels.shape[1] != 1:
             raise ValueError(f"Regression needs one label a row, but got {labels.shape[1]}.")
         edges = quantile_edges(labels[:, 0], min(MOST_BINS, max(2, len(labels) // ROWS_PER_BIN)))

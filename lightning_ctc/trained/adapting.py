@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc.capture.head import check_layer
 from lightning_ctc.data.sample import sample_batches
 from lightning_ctc.data.stream import as_loader
 from lightning_ctc.engine.options import Trained
 from lightning_ctc.functional._labels import as_frequencies, as_prior
-from lightning_ctc.tap.head import check_layer
 from lightning_ctc.trained import source_free
 from lightning_ctc.trained.callback import TrainedAdaptation
 from lightning_ctc.trained.module import Trainee, default_rate, run, shuffled

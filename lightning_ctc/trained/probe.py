@@ -9,9 +9,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_ctc._isolation import evaluating
+from lightning_ctc.capture.normalization import is_norm
 from lightning_ctc.functional._diagnosis import unexplained_moments
 from lightning_ctc.functional._labels import as_class_logits
-from lightning_ctc.tap.normalization import is_norm
 from lightning_ctc.trained.steps import Steps
 
 ROWS = 512

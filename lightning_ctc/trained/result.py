@@ -19,6 +19,7 @@ class AdaptedModel:
     def __init__(self, model: nn.Module, callback: DomainAdaptation) -> None:
         self.model, self._callback = model, callback
         self.diagnosis: Diagnosis | None = callback.diagnosis
+        self.correction = callback.correction
         self.source_prior, self.target_prior = callback.source_prior, callback.target_prior
         self.target_prior_interval, self.unknown_share = callback.target_prior_interval, callback.unknown_share
 

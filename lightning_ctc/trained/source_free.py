@@ -47,8 +47,6 @@ def with_defaults(options: Mapping[str, Any], found: Probe, steps: Steps) -> dic
         filled["labelled_target"] = marked
     if steps.task == "auto":
         filled["task"] = "binary" if steps.has_sigmoid(found.logits) else "multiclass"
-    if filled.get("batch_norm", "auto") == "auto":
-        filled["batch_norm"] = "target"
     return filled
 
 

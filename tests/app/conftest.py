@@ -17,7 +17,7 @@ def folders(isolated, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     monkeypatch.setenv("PL_SEED_WORKERS", "0")
     # A run of a few steps may or may not earn these, which the reporting tests assert.
-    for verdict in ("estimated target prior is", "discriminator won", ".*predictions collapsed", "correction changed"):
+    for verdict in ("estimated target prior is", "discriminator won", ".*predictions collapsed"):
         warnings.filterwarnings("ignore", f"The {verdict}")
 
 

@@ -139,3 +139,14 @@ def test_a_path_that_the_locale_could_not_spell_is_found_again():
     fit("--source", os.fsencode("sourcé").decode("ascii", "surrogateescape"))
     main(["fit", "--output=run", "--resume", "--trainer.max_steps=3"])
     assert checkpoint()["global_step"] == 3
+
+
+def test_a_run_folder_of_format_2_predicts_and_resumes():
+    """The fixture was made as that of format 1 was."""
+    shutil.copytree(ROOT / "tests/fixtures/run_format_2", "run")
+    main(["predict", "run", "target", "--output", "out.csv"])
+    expected = [float(row["confidence"]) for row in read_csv("run/expected.csv")]
+    assert [float(row["confidence"]) for row in read_csv("out.csv")] == pytest.approx(expected, abs=2e-3)
+    main(["fit", "--output=run", "--resume", "--trainer.max_steps=3"])
+    state = checkpoint()["callbacks"]["DomainAdaptation"]
+    assert state["history"]["batches"] == 3 and state["diagnosis"]["action"] == "sharpen"

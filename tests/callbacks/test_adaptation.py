@@ -19,6 +19,7 @@ from tests.helpers import (
     HandWritten,
     Model,
     accuracy,
+    as_it_trains,
     assert_same_weights,
     assert_untouched,
     blobs,
@@ -36,9 +37,11 @@ from tests.helpers import (
 def test_weights_and_statistics_equal_a_hand_written_modules(name, policy):
     loss = LOSSES[name](**SIZES)
     model, reference = Model(norm=True), HandWritten(copy.deepcopy(loss), policy, norm=True)
-    fit(model, DomainAdaptation(target_loader(), losses=[loss], prior=PRIOR, batch_norm=policy, optimizer=sgd))
-    fit(reference)
-    assert_same_weights(model, reference)
+    adapt = DomainAdaptation(target_loader(), losses=[loss], prior=PRIOR, batch_norm=policy, optimizer=sgd)
+    fit(model, adapt), fit(reference)
+    assert_same_weights(as_it_trains(model, adapt), reference)
+    if policy == "target":
+        torch.testing.assert_close(model.backbone[1].running_mean, model.backbone[0](target_rows()).mean(0))
     torch.testing.assert_close(list(loss.parameters()), list(reference.align.parameters()))
     assert (model.backbone[0].weight - Model().backbone[0].weight).abs().max() > 1e-3
     assert_untouched(model)
@@ -146,8 +149,8 @@ def test_under_a_skewed_target_the_defaults_beat_plain_mmd_and_find_the_prior():
     assert ours > 0.85 and ours > plain + 0.15
     torch.testing.assert_close(adapt.target_prior, torch.tensor([0.7, 0.2, 0.1]), atol=0.1, rtol=0)
     torch.testing.assert_close(adapt.source_prior, torch.ones(3) / 3, atol=0.02, rtol=0)
-    shift = (adapt.target_prior / adapt.source_prior).log()
-    torch.testing.assert_close(adapt.adjust_logits(torch.zeros(1, 3))[0], shift)
+    # The adapted model has the target's balance already.
+    assert not adapt.adjust_logits(torch.zeros(1, 3)).any()
 
 
 @pytest.mark.parametrize("prior", ["mmd", "bbse", "rlls", "mlls"])

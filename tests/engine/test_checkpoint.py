@@ -6,17 +6,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ctc import CDAN, CIC, CTC, MMD, Discriminator, DomainAdaptation
+from lightning_ctc import CDAN, CIC, CTC, Discriminator, DomainAdaptation
 from tests.helpers import (
-    ROOT,
     SIZES,
     Model,
     Spy,
     assert_same_weights,
-    blobs,
     domains,
     fit,
-    loader,
     target_loader,
     target_rows,
     without_verdicts,
@@ -74,12 +71,6 @@ def test_a_checkpoint_without_the_callback_ramps_over_what_is_left():
     assert spy.progress == [0, 0.25, 0.5, 0.75]
 
 
-def test_a_checkpoint_keeps_its_recipe_when_the_default_changes(monkeypatch):
-    model = train({})[0]
-    monkeypatch.setattr("lightning_ctc.engine.rules.losses_for", lambda *_, **__: [MMD()])
-    assert_same_weights(train({}, "saved/step=8.ckpt")[0], model, atol=0)
-
-
 def test_a_checkpoint_keeps_the_width_of_its_default_discriminator():
     model = train({"losses": [CDAN(discriminator=Discriminator(24, hidden_units=256))]})[0]
     assert_same_weights(train({"losses": [CDAN()]}, "saved/step=8.ckpt")[0], model, atol=0)
@@ -131,57 +122,3 @@ torch.save(model.head(model.backbone(torch.ones(1, 6))), "logits.pt")
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     torch.testing.assert_close(torch.load("logits.pt"), model.eval()(torch.ones(1, 6)))
-
-
-def pinned_recipe(name):
-    """The fixtures are `saved/step=8.ckpt` of `train(pinned_recipe(name))`, and are never written again."""
-    discriminator = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU(), torch.nn.Linear(4, 1))
-    losses = [CTC(components=4), CDAN(mapping="random", random_features=8, discriminator=discriminator)]
-    return {} if name == "default" else {"losses": losses, "prior": "mlls"}
-
-
-@pytest.mark.parametrize("name", ["default", "trained"])
-def test_format_1_opens_whole_and_resumes(name):
-    path = ROOT / f"tests/fixtures/format_1_{name}.ckpt"
-    stored = torch.load(path, weights_only=True)["callbacks"]["DomainAdaptation"]
-    assert stored["format"] == 1
-    opened = DomainAdaptation()
-    opened.load_state_dict(stored)
-    assert torch.equal(opened.target_prior, stored["priors"]["target"])
-    opened.write_report("report.html")
-
-    class Inspecting(DomainAdaptation):
-        def on_train_batch_start(self, trainer, *args):
-            super().on_train_batch_start(trainer, *args)
-            if trainer.global_step == 8:
-                torch.testing.assert_close(self.state_dict()["objective"], stored["objective"], atol=0, rtol=0)
-
-    resumed = Inspecting(target_loader(), **pinned_recipe(name))
-    fit(Model(norm=True), resumed, ckpt_path=path, max_epochs=3)
-    assert resumed.state_dict()["history"]["batches"] == 12
-    assert resumed.state_dict()["recipe"]["losses"] == stored["recipe"]["losses"] or name == "trained"
-    assert resumed.diagnosis is None and resumed.state_dict()["batch_norm"] == stored["batch_norm"]
-
-
-@pytest.mark.parametrize(
-    ("version", "name", "shift", "bias", "prior"),
-    [
-        (2, "sharpen", 1.5, [-0.0295, 0.0305, 0.2995], [0.3532, 0.2892, 0.3576]),
-        (2, "corrected", 0.0, [0.1649, -0.0687, 0.2044], [0.5187, 0.3129, 0.1684]),
-        (3, "sharpen", 1.5, [-0.0299, 0.0294, 0.3011], [0.3528, 0.2880, 0.3592]),
-    ],
-)
-def test_a_later_format_opens_whole_and_ends_as_it_did_in_its_release(version, name, shift, bias, prior):
-    """The fixtures are from the fourth, the last and the fifth of eight epochs. In the fifth, clusters teach."""
-    path = ROOT / f"tests/fixtures/format_{version}_{name}.ckpt"
-    stored, opened = torch.load(path, weights_only=True)["callbacks"]["DomainAdaptation"], DomainAdaptation()
-    opened.load_state_dict(stored)
-    assert stored["format"] == version and opened.diagnosis.reason == stored["diagnosis"]["reason"]
-    assert opened.target_prior_interval.equal(stored["priors"]["bounds"])
-    opened.write_report("report.html")
-
-    model, source = Model(norm=True), loader(*blobs([40] * 3), batch_size=120)
-    resumed = DomainAdaptation(loader(blobs([60, 40, 20], shift=shift, seed=1)[0], batch_size=120))
-    fit(model, resumed, source=source, ckpt_path=path, max_epochs=8)
-    assert model.head.bias.tolist() == pytest.approx(bias, abs=1e-4)
-    assert resumed.target_prior.tolist() == pytest.approx(prior, abs=1e-4)

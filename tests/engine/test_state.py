@@ -147,7 +147,7 @@ def test_a_losss_own_estimator_is_used(prior):
 @pytest.fixture
 def unreadable(monkeypatch):
     """As on an accelerator, where nothing is read back in most steps."""
-    for module in ("priors.running", "engine.run", "tap.normalization"):
+    for module in ("priors.running", "engine.run", "capture.normalization"):
         monkeypatch.setattr(f"lightning_ctc.{module}.is_free_to_read", lambda _: False)
 
 

@@ -5,8 +5,9 @@ from scipy.stats import binomtest, multivariate_normal
 from sklearn.neighbors import NearestNeighbors
 
 from lightning_ctc.functional._clusters import cluster_head
-from lightning_ctc.functional._diagnosis import neighbor_cut, residual_shift
-from lightning_ctc.functional._final_prior import centring_offsets, likeliest_prior, share_bounds
+from lightning_ctc.functional._diagnosis import neighbor_disagreement, residual_shift
+from lightning_ctc.functional._final_prior import centring_offsets, limited_offsets, share_bounds
+from lightning_ctc.functional._label_shift import maximize_likelihood
 from tests.helpers import blobs, scipy_simplex
 
 
@@ -27,11 +28,11 @@ def test_constant_features_and_single_rows_leave_a_finite_residual():
     assert torch.tensor(residual_shift(torch.randn(3, 2), classes, torch.randn(1, 2))).isfinite().all()
 
 
-def test_the_cut_equals_a_plain_search():
+def test_neighbor_disagreement_equals_a_plain_search():
     x, y = blobs([50, 30, 20], spread=2)
     nearest = NearestNeighbors(n_neighbors=5, metric="cosine").fit(x - x.mean(0)).kneighbors(return_distance=False)
     expected = ((y[nearest] != y[:, None]).float().mean() + 0.01) / (1 - 0.25 - 0.09 - 0.04 + 0.01)
-    assert neighbor_cut(x, y) == pytest.approx(expected.item())
+    assert neighbor_disagreement(x, y) == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("width", [6, 40])
@@ -58,7 +59,10 @@ def test_em_reaches_scipys_posterior_mode():
         return -float((shares @ alpha).log().sum() + source_prior @ alpha.log()) / 300
 
     torch.testing.assert_close(
-        likeliest_prior(shares, source_prior, 0), torch.tensor(scipy_simplex(cost, 3).x), atol=1e-4, rtol=0
+        maximize_likelihood(shares, source_prior, source_rows=1),
+        torch.tensor(scipy_simplex(cost, 3).x),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -73,3 +77,12 @@ def test_the_bounds_are_wilsons_and_widen_under_a_shift():
     bounds = share_bounds(prior, 40, inputs_differ=False)
     assert bounds[0].tolist() == pytest.approx(list(binomtest(6, 40).proportion_ci(method="wilson")), abs=1e-4)
     assert (share_bounds(prior, 40, inputs_differ=True).diff() > 2 * bounds.diff()).all()
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+def test_limited_offsets_change_as_many_rows_as_they_may_and_no_more(classes):
+    logits, offsets = torch.randn(1000, classes), torch.linspace(-2, 2, classes)
+    limited = limited_offsets(logits, offsets, 0.03)
+    assert 29 <= ((logits + limited).argmax(1) != logits.argmax(1)).sum() <= 30
+    assert torch.cosine_similarity(limited, offsets, 0) > 0.9999
+    assert limited_offsets(1000 * logits, offsets, 0.03).equal(offsets)

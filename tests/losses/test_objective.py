@@ -6,10 +6,9 @@ import torch
 from lightning_ctc import CDAN, CIC, Domain
 from lightning_ctc.engine.learner import Learner
 from lightning_ctc.engine.recipe import Recipe
-from lightning_ctc.engine.rules import losses_for
 from lightning_ctc.losses.faults import Faults
 from lightning_ctc.tasks.multiclass import Multiclass
-from tests.helpers import CLASSES, FEATURES, LOSSES, domains
+from tests.helpers import CLASSES, FEATURES, LOSSES, domains, sharpening_losses
 
 
 @pytest.mark.parametrize(
@@ -17,9 +16,7 @@ from tests.helpers import CLASSES, FEATURES, LOSSES, domains
 )
 def test_a_step_reads_no_value_back(name, prior):
     """A meta tensor has no values, so whatever would wait for a GPU fails on it."""
-    recipe = Recipe.resolve(
-        [LOSSES[name]()] if name else losses_for("sharpen", 99), prior, False, Multiclass(CLASSES), None
-    )
+    recipe = Recipe.resolve([LOSSES[name]()] if name else sharpening_losses(), prior, False, Multiclass(CLASSES), None)
     learner = Learner(
         recipe, FEATURES, Multiclass(CLASSES), torch.nn.Linear(FEATURES, CLASSES, device="meta"), torch.zeros(())
     )
@@ -34,7 +31,7 @@ def test_a_step_reads_no_value_back(name, prior):
     ("losses", "field", "value", "error", "message"),
     [
         ([CIC()], "labels", CLASSES, ValueError, "out of range"),
-        ([CIC()], "features", torch.nan, FloatingPointError, "term 'cic' is"),
+        ([CIC()], "features", torch.nan, FloatingPointError, "term 'cic' is.*A source batch"),
         ([], "features", torch.nan, FloatingPointError, "term 'features' is"),
     ],
 )
@@ -52,29 +49,6 @@ def test_a_fault_between_two_reads_is_reported_once(monkeypatch, losses, field, 
         faults.raise_any()
     faults.raise_any()
     assert learner.running.class_rows.sum() == 2 * len(source.labels)
-
-
-@pytest.mark.parametrize("is_free_to_read", [True, False])
-def test_postponed_batches_give_the_prior_that_each_in_its_turn_would(monkeypatch, is_free_to_read):
-    for module in ("priors.running", "functional._tensors"):
-        monkeypatch.setattr(f"lightning_ctc.{module}.is_free_to_read", lambda _: is_free_to_read)
-    task = Multiclass(CLASSES)
-    learner, eager = (
-        Learner(Recipe.resolve(None, "auto", False, task, None), FEATURES, task, None, torch.zeros(())) for _ in "ab"
-    )
-    for step in range(50):
-        source, target = domains(dtype=torch.float32)
-        source.labels[0] = -100
-        source.logits.add_(3 * torch.eye(CLASSES)[source.labels % CLASSES])
-        target.features[0] *= torch.nan if step in (5, 8) else 1
-        learner.objective().evaluate(source, target, None, 0.5)
-        classes = (source.labels[:, None] == torch.arange(CLASSES)).float()
-        eager.running.observe(source, target, classes, None, torch.tensor(step not in (5, 8)))
-        # A loader may fill the same tensors again.
-        source.labels.zero_(), source.logits.zero_(), target.logits.zero_()
-        assert learner.prior().equal(eager.prior())
-    assert learner.running._unseen
-    torch.testing.assert_close(learner.state_dict(), eager.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("make", [CDAN, CIC])

@@ -23,6 +23,7 @@ from tests.helpers import (
     Adam,
     HandWritten,
     Model,
+    Spy,
     assert_same_weights,
     blobs,
     fit,
@@ -88,7 +89,7 @@ def test_each_warning_appears_when_it_should(losses, shift, steps, expected):
 
 
 def test_the_history_stays_bounded():
-    adapt = DomainAdaptation(target_loader(), losses=[])
+    adapt = DomainAdaptation(target_loader(), losses=[Spy()])
     fit(Model(), adapt, max_steps=600)
     history = adapt.state_dict()["history"]
     assert [point["step"] for point in history["points"]] == list(range(1, 601, 4))
@@ -115,8 +116,8 @@ def test_the_diagnosis_reaches_wandbs_config_each_time_that_it_changes():
 
     actions, target = [], loader(blobs([40, 30, 20], shift=1.5, seed=1)[0], batch_size=45)
     with mock.patch("lightning_ctc.reporting.reporter.log_figures"):
-        fit(Adam(), DomainAdaptation(target), source=loader(*blobs([60] * 3)), max_steps=20, logger=WandbLogger("."))
-    assert actions[0] == "wait" and actions[1:] in (["sharpen"], ["refine"])
+        fit(Adam(), DomainAdaptation(target), source=loader(*blobs([60] * 3)), max_steps=50, logger=WandbLogger("."))
+    assert actions[0] == "wait" and actions[1:] == ["sharpen"]
 
 
 def test_a_loss_alone_gets_the_same_from_one_callback():

@@ -7,8 +7,8 @@ from torch import nn
 
 from lightning_ctc import CIC, MCC, DomainAdaptation
 from lightning_ctc.functional._labels import label_set_weights
+from tests.capture.steps import Stepping, assert_close, seen
 from tests.helpers import LOSSES, Adam, fit, loader
-from tests.tap.steps import Stepping, assert_close, seen
 from tests.tasks.dense import dice, label_sets, pictures, pixel_net
 
 X, Y = label_sets([0.5, 0.4, 0.2])

@@ -8,8 +8,8 @@ from torch import nn
 from lightning_ctc import DomainAdaptation
 from lightning_ctc.tasks.base import Draw, Seen
 from lightning_ctc.tasks.segmentation import Segmentation
+from tests.capture.steps import Stepping, assert_close, in_order, seen
 from tests.helpers import LOSSES, fit
-from tests.tap.steps import Stepping, assert_close, in_order, seen
 from tests.tasks.dense import as_rows, dice, pictures, pixel_net
 
 X, Y = pictures([0.6, 0.3, 0.1])

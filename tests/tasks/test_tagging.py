@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.tap.steps import Stepping, assert_close, seen
+from tests.capture.steps import Stepping, assert_close, seen
 from tests.tasks.dense import sentences, token_net, unlabelled
 
 SOURCE = sentences([0.6, 0.3, 0.1])

@@ -1,0 +1,121 @@
+"""Runs the user's traced step on one batch, in eval mode and without a trace in the run."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ctc._batches import cloned
+from lightning_ctc._isolation import seeded
+from lightning_ctc.capture.extraction import Extractor
+from lightning_ctc.capture.hooks import Hooks
+from lightning_ctc.capture.normalization import RunningStatistics, noisy_layers
+from lightning_ctc.capture.recording import FUNCTION, Recording, Until
+from lightning_ctc.capture.target_batches import TargetBatches
+from lightning_ctc.capture.target_pass import RefusedError, TargetPasses
+from lightning_ctc.capture.trace import Site
+from lightning_ctc.tasks.base import Seen
+
+
+@dataclass
+class Replay:
+    """Repeats the calls of the latest tracing step. It gives ``None`` for a batch on which the step does others.
+
+    Attributes:
+        label_call: The number of the loss call that has the labels, if one does.
+        batches: That step's, as their loaders gave them.
+        precision: Makes the context that the step runs in.
+        training: The modules that were in training mode in that step.
+    """
+
+    extractor: Extractor
+    site: Site
+    label_call: int | None
+    step: Callable[[Any], Any]
+    hooks: Hooks
+    passes: TargetPasses
+    batches: TargetBatches
+    device: torch.device
+    precision: Callable[[], AbstractContextManager[Any]]
+    training: Collection[nn.Module]
+
+    @property
+    def example(self) -> Any:
+        return self.batches.source
+
+    def source(self, batch: Any, seed: int = 0) -> Seen | None:
+        trace, overrides, found = self.extractor.trace, self.extractor.overrides, list[Tensor | None]()
+
+        def transferred() -> Any:
+            inputs = self.passes.transfer(cloned(batch))
+            found.append((overrides.labels or trace.labels_in)(inputs))
+            return inputs
+
+        until = self.site.until() if self.label_call is None else Until(losses=self.label_call + 1)
+        recording = self._run(self.step, transferred, self.site, until, seed)
+        if recording is None:
+            return None
+        call = None if self.label_call is None or overrides.labels is not None else recording.losses[self.label_call]
+        labels = found[-1] if call is None else call.labels
+        if labels is None:
+            return None
+        with torch.enable_grad():
+            seen = self.extractor.labelled(recording, self.site, call, labels.detach()).detached()
+        return self.extractor.masked(seen, self.batches.of(source=batch).source_mask(overrides.mask, trace))
+
+    def target(self, batch: Any, seed: int = 0) -> Seen | None:
+        batches = self.batches.of(target=batch)
+        step, site, maker = self.extractor.for_target(self.step, self.site, batches)
+        recording = self._run(step, maker, site, site.until(), seed)
+        if recording is None:
+            return None
+        mask = batches.target_mask(self.extractor.overrides.mask, self.extractor.trace)
+        return self.extractor.masked(self.extractor.read(recording, site).detached(), mask)
+
+    def target_input(self, batch: Any) -> Tensor | None:
+        return self.batches.of(target=batch).main_input(self.extractor.trace)
+
+    @contextmanager
+    def as_in_training(self) -> Iterator[None]:
+        """Around a series of passes, which may come during validation. BatchNorm's statistics are put back."""
+        statistics = RunningStatistics(self.extractor.model)
+        modes = [(module, module.training) for module in self.training]
+        for module in self.training:
+            module.training = True
+        saved = statistics.save()
+        try:
+            yield
+        finally:
+            statistics.restore(saved)
+            for module, mode in modes:
+                module.training = mode
+
+    def _run(
+        self,
+        step: Callable[[Any], Any],
+        batch: Callable[[], Any],
+        site: Site,
+        until: Until,
+        seed: int,
+    ) -> Recording | None:
+        hooks, model, trace = self.hooks, self.extractor.model, self.extractor.trace
+        # A step may need training mode, as one that unpacks an auxiliary head's output does.
+        for modules in (list(model.modules()), noisy_layers(model)):
+            try:
+                hooks.follow(
+                    model, self.extractor.overrides.layers(trace.layers), Recording(products=trace.head == FUNCTION)
+                )
+                with seeded(seed), torch.enable_grad(), self.precision(), torch.compiler.set_stance("force_eager"):
+                    self.passes.begin_step(self.device)
+                    recording = self.passes.run(step, batch, until, in_eval=modules)
+            except RefusedError:
+                continue
+            finally:
+                hooks.remove()
+                self.passes.end_step()
+            if site.is_reached_by(recording) and len(recording.losses) >= (until.losses or 0):
+                return recording
+        return None

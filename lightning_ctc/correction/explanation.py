@@ -1,0 +1,101 @@
+"""Says what was found and what was done. What was done is read from the correction itself, never from the plan."""
+
+from lightning_ctc.correction.value import Correction, Estimate
+from lightning_ctc.diagnosis import Diagnosis
+from lightning_ctc.policy.config import Config
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.policy.plan import RULES, Plan
+
+OBSTACLES = {
+    "no bias": (
+        "The head has no bias that can carry the correction for the target's class balance, so that is not in the"
+        " model. Pass its logits through the callback's `adjust_logits`."
+    ),
+    "no rows": "The model gave no finite logits on the target, so its prior was not estimated, nor corrected for.",
+    "stopped": "The run stopped before the model could be corrected for the target.",
+}
+_TESTED = {"moments": "BatchNorm's statistics", "logits": "the target's logits"}
+_UNTESTED = {
+    "pending": "The kind of shift is measured whenever the model is saved, and when training ends.",
+    "mixing": "The kind of shift could not be measured, because the step mixes its rows even in eval mode.",
+    "no rows": "The kind of shift could not be measured, because the step gave no finite, labelled rows in eval mode.",
+    "no source": "The kind of shift could not be measured without the source's rows.",
+    "regression": "A regression is not diagnosed.",
+}
+
+
+def explain_run(
+    evidence: Evidence,
+    plan: Plan,
+    correction: Correction | None,
+    config: Config,
+    *,
+    has_begun: bool,
+    prior: str,
+    reweights: bool,
+) -> Diagnosis:
+    """Explain the model that holds ``correction``, or with ``None`` the model as it trains.
+
+    Args:
+        has_begun: Whether any of the plan's losses has trained the model yet.
+        prior: ``"known"``, ``"estimated"`` or ``"none"``.
+    """
+    action, done = plan.action, [RULES[plan.rule][1]]
+    if reweights:
+        done.append(
+            "Your loss is weighted for the target's class balance, by `reweight=True`, in place of a correction."
+        )
+    if correction is None:
+        if action in ("correct", "wait") and prior != "none" and not reweights:
+            done.append("Each checkpoint and the final model will be corrected for the target's class balance.")
+        return _diagnosis(evidence, action, done)
+
+    if plan.rule == "untrained" or (action in ("sharpen", "refine") and not has_begun):
+        action, done[0] = "wait", "The classes lie apart, but the run had not gone far enough to adapt the features."
+    done += explain_changes(correction, config)
+    if action in ("correct", "wait") and not (reweights or correction.shifts or correction.obstacle):
+        done.append("`prior=None` switches the correction off." if prior == "none" else "The head is left as it is.")
+    if assumed := correction.estimate.assumed:
+        which = "the shares" if assumed == 1 else f"{assumed:.0%} of the shares"
+        done.append(f"No change in {which} could be told from that shift, so the source's were assumed.")
+    if action in ("correct", "wait"):
+        action = "normalize" if correction.statistics else "correct" if correction.shifts or reweights else "watch"
+    return _diagnosis(evidence, action, done)
+
+
+def explain_changes(correction: Correction, config: Config | None = None) -> list[str]:
+    """A sentence for each thing that the correction changed in the model, or failed to."""
+    done = ["BatchNorm has the target's statistics."] if correction.statistics else []
+    if correction.obstacle is not None:
+        return [*done, OBSTACLES[correction.obstacle]]
+    if not correction.shifts:
+        return done
+    which = "the class balance that you gave" if correction.estimate.prior is None else "the target's class balance"
+    return [*done, f"The head is corrected for {which}{_limit(correction.estimate, config or Config())}."]
+
+
+def explain_offsets(evidence: Evidence, estimate: Estimate, config: Config) -> Diagnosis:
+    """For a correction that is not in any model yet."""
+    done = f"The correction moves the logits to the target's class balance{_limit(estimate, config)}."
+    return _diagnosis(evidence, "correct", [done])
+
+
+def _limit(estimate: Estimate, config: Config) -> str:
+    if not estimate.is_limited:
+        return ""
+    return (
+        f", but only so far that {config.most_changed:.0%} of the target's rows change class, since a shift of the"
+        " inputs can pass for a change of balance. Pass the prior if you know it"
+    )
+
+
+def _diagnosis(evidence: Evidence, action: str, done: list[str]) -> Diagnosis:
+    is_balance = evidence.shift == "balance"
+    verdict = "No shift of the inputs was found" if is_balance else "The inputs differ"
+    if evidence.basis == "residual":
+        found = f"{verdict} (z = {evidence.residual:.1f} once the source's classes are reweighted)."
+    elif evidence.basis in _TESTED:
+        found = f"{verdict}: {'another' if is_balance else 'no'} class balance explains {_TESTED[evidence.basis]}."
+    else:
+        found = _UNTESTED[evidence.basis]
+    return Diagnosis(shift=evidence.shift, action=action, found=found, done=" ".join(done), residual=evidence.residual)

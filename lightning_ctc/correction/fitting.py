@@ -1,0 +1,147 @@
+"""Reads both domains with the weights that the model has now, and fits the correction to them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from torch import Tensor, nn
+
+from lightning_ctc.capture.outputs import Outputs
+from lightning_ctc.capture.reader import Reader
+from lightning_ctc.capture.replay import Replay
+from lightning_ctc.correction import unknown
+from lightning_ctc.correction.bias import bias_shifts
+from lightning_ctc.correction.classes import estimate_classes
+from lightning_ctc.correction.dense import balance_alone, estimate_dense
+from lightning_ctc.correction.statistics import target_statistics
+from lightning_ctc.correction.value import Correction, Estimate, tensors_of, uncorrected, write
+from lightning_ctc.distributed import gather_objects
+from lightning_ctc.policy.config import Config
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.priors.base import PriorEstimator
+from lightning_ctc.priors.kernel_qp import KernelQP
+from lightning_ctc.tasks.base import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a run wants of its correction.
+
+    Attributes:
+        evidence: ``None`` for a run that is not diagnosed.
+        prior: The known prior, or a named estimator; ``None`` for the default one.
+        estimates: Whether to find the prior and the offsets at all.
+        changes_bias: Whether the offsets go into the model.
+        is_adapted: Whether the model has trained toward the target's balance.
+        norms: The BatchNorm layers that train, by name.
+        normalizes: When they take the target's statistics. ``"to estimate"`` keeps those out of the model.
+        rows: How many target rows to read.
+    """
+
+    task: Task
+    evidence: Evidence | None
+    prior: Tensor | PriorEstimator | None
+    source_counts: Tensor
+    estimates: bool
+    changes_bias: bool
+    is_adapted: bool
+    norms: Mapping[str, nn.Module]
+    normalizes: Literal["always", "under a shift", "to estimate", "never"]
+    has_source: bool
+    unknown_classes: bool
+    rows: int
+
+
+def fit_correction(
+    request: Request, reader: Reader, replay: Replay, config: Config
+) -> tuple[Correction, Evidence | None]:
+    """Also gives the evidence, which a dense task gets only here. The model is left as it was."""
+    fit = _fit_classes if request.task.has_one_class or not request.task.has_logits else _fit_dense
+    # Ranks on unlike hardware may round differently.
+    correction, evidence = gather_objects(fit(request, reader, replay.extractor.model, config))[0]
+    offsets = correction.estimate.offsets
+    if not request.changes_bias or offsets is None or not offsets.any():
+        return correction, evidence
+    shifts = bias_shifts(replay, offsets, request.task)
+    return dataclasses.replace(correction, shifts=shifts, obstacle=None if shifts else "no bias"), evidence
+
+
+@contextmanager
+def corrected(model: nn.Module, correction: Correction) -> Iterator[None]:
+    replaced = correction.put_into(tensors_of(model))
+    try:
+        yield
+    finally:
+        write(tensors := tensors_of(model), uncorrected(tensors, [replaced]))
+
+
+def _fit_classes(
+    request: Request, reader: Reader, model: nn.Module, config: Config
+) -> tuple[Correction, Evidence | None]:
+    task, evidence = request.task, request.evidence or Evidence(basis="pending")
+    correction = _normalization(request, reader, config) if request.normalizes == "always" else Correction()
+    if not (request.estimates or request.unknown_classes):
+        return correction, request.evidence
+
+    features = request.unknown_classes or isinstance(request.prior, KernelQP)
+    needs_source = request.unknown_classes or isinstance(request.prior, PriorEstimator) or not request.is_adapted
+    source = None
+    if needs_source and request.has_source and evidence.basis != "mixing":
+        source = reader.source(task, min(request.rows, config.most_source_rows), features=features)
+    with corrected(model, correction):
+        target = reader.target(task, request.rows, features=features)
+    if target is None:
+        return dataclasses.replace(correction, obstacle="no rows"), request.evidence
+
+    known, share, estimate = target, 0.0, Estimate()
+    is_sharpened = request.is_adapted and request.evidence is not None
+    if request.unknown_classes and source is not None:
+        aside = unknown.set_aside(source, target, is_sharpened=is_sharpened, inputs_differ=evidence.shift != "balance")
+        known, share = target if aside.all() else target.only(~aside), float(aside.float().mean())
+    if request.estimates:
+        estimate = estimate_classes(
+            source, known, request.source_counts, request.prior, evidence, config, is_adapted=request.is_adapted
+        )
+    scorer = None
+    if request.unknown_classes and source is not None:
+        offsets = estimate.offsets if request.changes_bias and estimate.offsets is not None else 0.0
+        moved = (x._replace(logits=x.logits + offsets) for x in (source, target))
+        scorer = unknown.remember(next(moved), next(moved), share, is_sharpened=is_sharpened)
+    return dataclasses.replace(correction, estimate=estimate, unknown=scorer), request.evidence
+
+
+def _fit_dense(
+    request: Request, reader: Reader, model: nn.Module, config: Config
+) -> tuple[Correction, Evidence | None]:
+    task, evidence, rows = request.task, request.evidence, config.most_target_rows
+    source: Outputs | None = None
+    target = balance = None
+    if evidence is not None and request.has_source:
+        source, target = reader.source(task, rows), reader.target(task, rows)
+        if source is None or target is None:
+            return Correction(obstacle="no rows"), evidence
+        balance = gather_objects(balance_alone(source, target, task))[0]
+        evidence = Evidence(basis="logits", shift="inputs" if balance is None else "balance")
+
+    normalizes = request.normalizes == "always" or (request.normalizes != "never" and balance is None)
+    correction = _normalization(request, reader, config) if normalizes else Correction()
+    if request.estimates:
+        with corrected(model, correction):
+            target = reader.target(task, rows) if target is None or correction.statistics else target
+        if target is None:
+            return Correction(obstacle="no rows"), evidence
+        correction = dataclasses.replace(
+            correction, estimate=estimate_dense(source, target, task, request.prior, balance)
+        )
+    if request.normalizes == "to estimate" and correction.statistics:
+        # The offsets suit those statistics alone.
+        return Correction(estimate=correction.estimate._replace(offsets=None)), evidence
+    return correction, evidence
+
+
+def _normalization(request: Request, reader: Reader, config: Config) -> Correction:
+    passing = partial(reader.pass_target, request.task, config.checkpoint_rows)
+    return Correction(statistics=target_statistics(request.norms, passing) if request.norms else {})

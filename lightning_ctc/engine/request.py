@@ -1,0 +1,110 @@
+"""What a run asks of its correction, and what it then says of the result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ctc.correction.explanation import explain_run
+from lightning_ctc.correction.fitting import Request, corrected, fit_correction
+from lightning_ctc.correction.value import Correction
+from lightning_ctc.diagnosis import Diagnosis
+from lightning_ctc.engine.run import Run
+from lightning_ctc.engine.shipping import Shipped
+from lightning_ctc.functional._final_prior import share_bounds
+from lightning_ctc.functional._label_shift import hull
+from lightning_ctc.functional._tensors import no_autocast
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.policy.plan import Plan
+from lightning_ctc.priors.running import Priors
+
+
+def fit_for(run: Run, is_final: bool) -> Shipped | None:
+    """The correction for the run's model as it is now. ``None`` before its first step, and in the middle of a pass."""
+    if run.learner is None or run.task is None or not run.tap.can_replay or run.tap.is_busy:
+        return None
+    run.tap.stop_watching()
+    evidence, plan, task = run.planner.evidence, run.planner.plan, run.task
+    with _on_device(run.model, run.loop.device), no_autocast(run.loop.device), run.tap.replay.as_in_training():
+        if plan is None and run.options.diagnoses:
+            # The run is still collecting the source's rows. Saving must not change when it decides.
+            evidence, plan = run.planner.next_plan(task, run.steps)
+        request = _request(run, evidence, plan, is_final)
+        correction, evidence = fit_correction(request, run.reader, run.tap.replay, run.options.config)
+        with corrected(run.model, correction if task.has_positions else Correction()):
+            pictures = run.reader.pictures(task) if task.has_positions else []
+    return Shipped(correction, diagnosis_of(run, correction, evidence, plan), pictures)
+
+
+def diagnosis_of(
+    run: Run, correction: Correction | None, evidence: Evidence | None = None, plan: Plan | None = None
+) -> Diagnosis | None:
+    """For the model with that correction, or as it trains. The evidence and the plan default to the run's own."""
+    evidence, plan = evidence or run.planner.evidence, plan or run.planner.plan
+    if run.learner is None or evidence is None or plan is None:
+        return None
+    recipe = run.learner.recipe
+    facts: dict[str, Any] = {"prior": recipe.prior_kind, "reweights": recipe.reweight}
+    return explain_run(evidence, plan, correction, run.options.config, has_begun=_has_begun(run, plan), **facts)
+
+
+def priors_of(run: Run, correction: Correction | None) -> Priors:
+    """With the correction's final estimate, or else the running one."""
+    assert run.learner is not None
+    priors = run.learner.priors()
+    if correction is not None and correction.estimate.prior is not None:
+        return priors._replace(target=correction.estimate.prior, interval=correction.estimate.interval)
+    if priors.target is None or priors.interval is None:
+        return priors
+    # The running estimate's own margins cannot see mistakes that the model is sure of.
+    inputs_differ = run.planner.evidence is None or run.planner.evidence.shift != "balance"
+    wide = share_bounds(priors.target, run.reader.target_rows, inputs_differ=inputs_differ)
+    return priors._replace(interval=hull(priors.interval, wide))
+
+
+def _request(run: Run, evidence: Evidence | None, plan: Plan | None, is_final: bool) -> Request:
+    assert run.learner is not None and run.task is not None
+    options, config, recipe, task = run.options, run.options.config, run.learner.recipe, run.task
+    only_watches, known = options.diagnoses and not recipe.is_default, run.learner.known_prior
+    normalizes: Any = "always" if run.tap.policy == "target" else "never"
+    if plan is not None and options.batch_norm == "auto" and task.has_logits and not task.has_one_class:
+        normalizes = "to estimate" if only_watches else "under a shift"
+    counts = run.learner.running.class_rows.float().cpu()
+    rows = max(config.checkpoint_rows, int(counts.sum()) if is_final else config.rows_a_class * task.num_classes)
+    estimates = not recipe.reweight if known is not None else plan is not None and recipe.estimator is not None
+    norms = {layer for layer in run.training_norms if getattr(layer, "running_mean", None) is not None}
+    return Request(
+        task=task,
+        evidence=evidence,
+        prior=known.float().cpu() if known is not None else recipe.estimator if recipe.is_named else None,
+        source_counts=counts * min(1.0, run.reader.source_rows / max(1.0, float(counts.sum()))),
+        estimates=estimates and task.has_logits,
+        changes_bias=not only_watches,
+        is_adapted=recipe.reweight or (bool(recipe.losses) and (plan is None or _has_begun(run, plan))),
+        norms={name: layer for name, layer in run.model.named_modules() if layer in norms},
+        normalizes=normalizes,
+        has_source=options.has_source,
+        unknown_classes=options.unknown_classes,
+        rows=min(rows, config.most_target_rows),
+    )
+
+
+def _has_begun(run: Run, plan: Plan) -> bool:
+    """Whether any of the plan's losses has trained the model yet."""
+    return run.planner.plan is not None and any(run.progress > spec.get("delay", 0.0) for _, spec in plan.losses)
+
+
+@contextmanager
+def _on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Lightning moves the model to the CPU before its last hooks, in which the weights may still change."""
+    found = next(model.parameters()).device
+    is_moved = found.type != device.type
+    try:
+        if is_moved:
+            model.to(device)
+        yield
+    finally:
+        if is_moved:
+            model.to(found)

@@ -1,0 +1,138 @@
+"""From the evidence and the user's options to what a run does. ``choose_rule`` says why."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning_ctc.losses.base import AdaptationLoss
+from lightning_ctc.losses.cic import CIC
+from lightning_ctc.losses.clusters import ClusterAgreement
+from lightning_ctc.losses.entropy import Entropy
+from lightning_ctc.losses.mcc import MCC
+from lightning_ctc.losses.neighbors import MEMORY, NEIGHBORS, NeighborAgreement
+from lightning_ctc.policy.config import Config
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.tasks.base import Task
+
+#: Each rule's action, and the reason that the user is given. Checkpoints store the rule's name.
+RULES = {
+    "watching": ("watch", "With `losses=[]`, no loss is added."),
+    "regression": ("align", "Its features are aligned, with the labels split into bins."),
+    "dense": ("wait", "BatchNorm keeps the domains apart in training."),
+    "left alone": ("correct", "So the features are left alone."),
+    "overlap": ("correct", "The classes overlap, so sharper predictions would split the target in the wrong place."),
+    "two classes": ("correct", "Of two classes, sharper predictions would split the common one."),
+    "batch norm": ("sharpen", "The classes lie apart, so the features are adapted and the predictions sharpened."),
+    "untrained": ("wait", "The classes lie apart, so the features can be adapted once the model has trained a little."),
+    "split clusters": ("sharpen", "The target's predictions cut through its clusters, so they are sharpened."),
+    "whole clusters": ("refine", "The target's predictions already follow its clusters, so they are only refined."),
+}
+
+#: A public loss, and its arguments.
+LossSpec = tuple[type[AdaptationLoss], dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What the user asked for, and what the model is like.
+
+    Attributes:
+        only_watches: Whether they passed ``losses=[]``.
+        has_labels: Whether they passed ``labelled_target``.
+        is_trained: Whether the model was trained before it was diagnosed.
+        batch_norm: What its BatchNorm layers normalise: ``"vectors"`` if any takes one vector a row.
+    """
+
+    task: Task
+    only_watches: bool = False
+    has_labels: bool = False
+    unknown_classes: bool = False
+    has_source: bool = True
+    is_trained: bool = False
+    batch_norm: Literal["none", "vectors", "positions"] = "none"
+    target_rows: float = float("inf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a run does from now on.
+
+    Attributes:
+        batch_norm: The policy that ``batch_norm="auto"`` stands for.
+        review_at: The progress at which to read the target again and make a new plan.
+    """
+
+    rule: str
+    losses: list[LossSpec]
+    batch_norm: str
+    labelled_weight: float
+    review_at: float | None
+
+    @property
+    def action(self) -> str:
+        return RULES[self.rule][0]
+
+
+def choose_rule(evidence: Evidence, setting: Setting, config: Config) -> str:
+    """The first rule that holds."""
+    classes, disagreement = setting.task.num_classes, evidence.target_disagreement
+    if setting.only_watches:
+        return "watching"
+    if not setting.task.has_logits:
+        return "regression"
+    if evidence.shift == "balance":
+        return "left alone"
+    if not setting.task.has_one_class:
+        return "dense"
+    if disagreement is None:
+        return "left alone"
+    # A trained model parts the rows that it was fitted to, however much their classes overlap.
+    overlap = max(evidence.source_disagreement or 0.0, disagreement if setting.is_trained else 0.0)
+    if overlap / classes > config.most_overlap:
+        return "overlap"
+    if classes == 2 and not setting.has_labels:
+        return "two classes"
+    if setting.batch_norm != "none":
+        return "batch norm"
+    if not (evidence.is_reviewed or setting.is_trained):
+        return "untrained"
+    return "split clusters" if disagreement > config.most_refined_disagreement else "whole clusters"
+
+
+def make_plan(rule: str, evidence: Evidence, setting: Setting, config: Config) -> Plan:
+    action, task = RULES[rule][0], setting.task
+    losses = [spec for spec in _losses(rule, setting, config) if spec[1].get("weight") != 0]
+    batch_norm, review_at = "source", None
+    if action in ("sharpen", "refine", "align"):
+        # A layer that pools over positions has enough values in each domain's own batch.
+        joins = setting.has_source and (setting.batch_norm == "vectors" or setting.unknown_classes)
+        batch_norm = "joint" if joins else "target"
+    if rule == "untrained":
+        review_at = config.review_delay
+    elif rule == "dense" and task.multilabel and losses and not evidence.is_reviewed:
+        # Entropy would blur the shape of the logits, by which a change of balance alone is measured.
+        review_at = config.entropy_delay
+    only_corrects = action == "correct" and task.has_one_class
+    weight = config.labelled_weight_when_correcting if only_corrects else config.labelled_weight
+    return Plan(rule=rule, losses=losses, batch_norm=batch_norm, labelled_weight=weight, review_at=review_at)
+
+
+def _losses(rule: str, setting: Setting, config: Config) -> list[LossSpec]:
+    action = RULES[rule][0]
+    # A longer memory than the target would hold each row's own earlier prediction several times.
+    neighbors = {"weight": config.neighbor_weight, "memory": int(max(NEIGHBORS, min(MEMORY, setting.target_rows)))}
+    clusters = {"weight": config.cluster_weight}
+    if action == "sharpen":
+        mcc = {"weight": config.mcc_weight, "temperature": config.mcc_temperature, "memory": config.mcc_memory}
+        return [
+            (MCC, mcc | {"delay": config.mcc_delay_with_labels if setting.has_labels else 0.0}),
+            (NeighborAgreement, neighbors | {"delay": config.neighbor_delay}),
+            (ClusterAgreement, clusters | {"delay": config.cluster_delay}),
+        ]
+    if action == "refine":
+        delay = {"delay": config.refine_delay}
+        return [(NeighborAgreement, neighbors | delay), (ClusterAgreement, clusters | delay)]
+    if action == "align":
+        return [(CIC, {})]
+    if rule == "dense" and not setting.task.matches_counts:
+        return [(Entropy, {"weight": config.entropy_weight, "delay": config.entropy_delay})]
+    return []
