@@ -22,6 +22,7 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -109,6 +110,9 @@ def like_float32(options: argparse.Namespace, tolerance: float, *, tf32: bool = 
     if options.accelerator != "cuda" and (tf32 or settings.get("precision") == "16-mixed"):
         return "not run", "needs a GPU"
     reference = train(options)
+    if settings.get("precision") == "16-mixed":
+        # The usual scaler starts so high that it skips its first steps, which the reference takes.
+        settings = {"plugins": [MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", 128.0))]}
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     try:
         gap = gap_between(train(options, **settings), reference)

@@ -5,10 +5,25 @@ import sys
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_ctc import DomainAdaptation
 from lightning_ctc.functional import mmd2
-from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, domains, fit, sgd, target_loader
+from tests.callbacks import test_workflow as workflow
+from tests.helpers import (
+    LOSSES,
+    ROOT,
+    SIZES,
+    Model,
+    accuracy,
+    assert_same_weights,
+    domains,
+    fit,
+    loader,
+    sgd,
+    target_loader,
+)
 from tests.test_simulated_device import SCENARIOS, train
 
 pytestmark = pytest.mark.cuda
@@ -36,7 +51,13 @@ def test_a_loss_on_a_gpu_equals_the_cpus(name):
 )
 def test_training_on_a_gpu_equals_the_cpus(precision, tolerance):
     model, reference = Model(norm=True), Model(norm=True)
-    fit(model, everything(), accelerator="cuda", devices=1, precision=precision)
+    # The usual scaler starts so high that it skips its first steps, which the reference takes.
+    scaling = (
+        {"plugins": [MixedPrecision(precision, "cuda", torch.amp.GradScaler("cuda", 128.0))]}
+        if precision == "16-mixed"
+        else {}
+    )
+    fit(model, everything(), accelerator="cuda", devices=1, **scaling or {"precision": precision})
     fit(reference, everything())
     assert_same_weights(model.float(), reference, atol=tolerance)
 
@@ -49,22 +70,43 @@ def test_each_scenario_of_the_simulated_device_equals_the_cpus(name):
     torch.testing.assert_close(found, train(SCENARIOS[name], {})[0], atol=1e-3, rtol=0)
 
 
-def test_the_default_step_does_not_synchronise():
+@pytest.mark.parametrize("action", ["sharpen", "correct"])
+def test_the_default_step_does_not_synchronise(action):
     class Strict(Model):
         def training_step(self, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error" if self.global_step == 3 else "default")
+            # Neither step traces or checks for faults. At the second, a run that sharpens solves for its prior.
+            torch.cuda.set_sync_debug_mode("error" if self.global_step in (23, 24) else "default")
             return super().training_step(batch, batch_idx)
 
     class Lenient(L.Callback):
         def on_before_backward(self, *args):
             torch.cuda.set_sync_debug_mode("default")
 
-    adapt = DomainAdaptation(target_loader())
+    adapt = workflow.adapting(workflow.MOVED if action == "sharpen" else workflow.APART_HELD_OUT)
+    source = loader(*workflow.APART, batch_size=60)
     try:
-        fit(Strict(norm=True), adapt, Lenient(), accelerator="cuda", devices=1)
+        fit(Strict(norm=True), adapt, Lenient(), source=source, max_steps=26, accelerator="cuda", devices=1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert adapt.target_prior.device.type == "cpu"
+    assert adapt.diagnosis.action == action and adapt.target_prior.device.type == "cpu"
+
+
+@workflow.needs_averaging
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_an_average_is_saved_corrected_and_resumes_exactly(precision):
+    models = [workflow.Net(positions=True) for _ in range(2)]
+    for model, ckpt_path in zip(models, (None, "step=20.ckpt"), strict=True):
+        hooks = (
+            workflow.ema(),
+            workflow.adapting(workflow.MOVED, prior=[1 / 3] * 3),
+            ModelCheckpoint(".", "{step}", save_top_k=-1),
+        )
+        options = {"accelerator": "cuda", "devices": 1, "precision": precision, "ckpt_path": ckpt_path}
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            workflow.train(model, *hooks, source=workflow.APART, **options)
+    assert accuracy(workflow.loaded("step=20.ckpt", positions=True), *workflow.MOVED) > 0.95
+    assert_same_weights(*models, atol=0)
+    assert_same_weights(workflow.loaded("step=40.ckpt", positions=True), models[0], atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

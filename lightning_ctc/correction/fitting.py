@@ -136,8 +136,8 @@ def _fit_dense(
         correction = dataclasses.replace(
             correction, estimate=estimate_dense(source, target, task, request.prior, balance)
         )
-    if request.normalizes == "to estimate" and correction.statistics:
-        # The offsets suit those statistics alone.
+    if request.normalizes == "to estimate":
+        # The offsets may suit the target's statistics alone.
         return Correction(estimate=correction.estimate._replace(offsets=None)), evidence
     return correction, evidence
 

@@ -98,8 +98,13 @@ class Learner(FullPrecisionModule):
         if not uncounted:
             return
         counts = torch.zeros_like(self.running.class_rows)
-        if parts := [plain(labels).flatten() for labels in uncounted if labels is not None]:
-            labels = torch.cat(parts).detach().to(counts).round()
+        parts = [labels for labels in uncounted if labels is not None]
+        for shape in {labels.shape[1:] for labels in parts}:
+            labels = plain(torch.cat([x for x in parts if x.shape[1:] == shape])).detach().to(counts)
+            if shape == counts.shape:
+                counts += labels.sum(0)
+                continue
+            labels = labels.flatten().round()
             # An ignored row adds 0.
             known = labels.nan_to_num().clamp(0, len(counts) - 1)
             counts.index_add_(0, known.long(), (known == labels).to(counts))

@@ -141,7 +141,8 @@ class Run:
             assert self.learner is not None and self.task is not None
             if not self._updates_prior:
                 self.learner.count_later(self._labels_in(self.tap.inputs()[0]) if self._passes_target else labels)
-            self._faults.add(outcome.checks, outcome.terms)
+            if outcome.checks:
+                self._faults.add(outcome.checks, outcome.terms)
             if self._faults and (is_free_to_read(task_loss) or self.steps % CHECK_PERIOD == 0):
                 self.check()
             self.steps += 1
@@ -160,7 +161,7 @@ class Run:
         last, healthy, self._last, self._healthy = self._last, self._healthy, None, None
         if self._passes_target:
             self.tap.settle_statistics(healthy)
-        if last is not None and self.learner is not None:
+        if last is not None and self.learner is not None and self._passes_target:
             self.learner.fold_projections()
         return last
 
@@ -249,7 +250,7 @@ class Run:
         self._last = Step(terms, self.learner.prior(), multilabel=self.task.multilabel)
         # A batch whose rows are all ignored has a loss of NaN, and does no harm.
         is_finite = are_finite([loss])
-        return Outcome(None, {}, {"source": YES if is_finite is YES else is_finite | has_finite_inputs(batch)})
+        return Outcome(None, {}, {} if is_finite is YES else {"source": is_finite | has_finite_inputs(batch)})
 
     def _evaluate(self, learner: Learner, task: Task, rows: Rows) -> Outcome:
         """Update the prior, and sum our losses on the rows that seem to be of a known class."""
@@ -272,7 +273,9 @@ class Run:
         if self.task is None or not self.task.has_one_class:
             return None
         labels = self.tap.labels_in(batch)
-        return None if labels is None or labels.shape[1:] not in ((), (1,)) else labels.clone()
+        return (
+            labels.clone() if labels is not None and labels.shape[1:] in ((), (1,), (self.task.num_classes,)) else None
+        )
 
     def _change_plan(self, learner: Learner, task: Task) -> None:
         is_review = self.planner.plan is not None

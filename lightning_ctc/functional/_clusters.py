@@ -19,6 +19,9 @@ def cluster_head(features: Tensor, probabilities: Tensor) -> tuple[Tensor, Tenso
         probabilities: ``(rows, classes)``. A row of zeros is left out.
     """
     used, width = probabilities.sum(1, keepdim=True), features.shape[1]
+    # Centred, or large means would round the scatter away, most of all under TF32.
+    centre = (used * features).sum(0) / used.sum().clamp_min(TINY)
+    features = (features - centre) * used.sign()
     # The means and the scatter lie in the span of the rows, so wide features need no wide matrix.
     basis = qr(features.T).Q if width > len(features) else None
     rows = features if basis is None else features @ basis
@@ -32,4 +35,5 @@ def cluster_head(features: Tensor, probabilities: Tensor) -> tuple[Tensor, Tenso
         bias = counts.log1p() - (means.T * weight).sum(0) / 2
         probabilities = torch.addmm(bias, rows, weight).softmax(1) * used
     # Contiguous, as it will be once loaded from a checkpoint, so that a resumed run rounds alike.
-    return weight.contiguous() if basis is None else basis @ weight, bias
+    weight = weight.contiguous() if basis is None else basis @ weight
+    return weight, bias - centre @ weight

@@ -70,7 +70,7 @@ class Config:
     # The running estimate, which no default loss of a classifier reads.
     #: It sees one step in this many. A run with no loss passes the target on those steps alone.
     estimate_period: int = 8
-    estimate_period_without_losses: int = 64
+    estimate_period_without_losses: int = 128
 
     def diagnosed_rows(self, classes: int) -> int:
         return min(max(self.rows_a_class * classes, self.fewest_diagnosed_rows), self.most_diagnosed_rows)

@@ -50,8 +50,8 @@ class Reporter:
         self._history.add(trainer.global_step, step.terms, step.prior, step.source, step.target)
         self._is_multilabel = step.multilabel
         watchers = _watchers(trainer)
-        is_due = trainer.is_last_batch or self._history.batches == 1
-        if not (is_due or watchers or trainer._logger_connector.should_update_logs):
+        is_due = trainer.is_last_batch or self._history.batches == 1 or trainer.global_step == trainer.max_steps
+        if not (is_due or watchers or (trainer.loggers and trainer._logger_connector.should_update_logs)):
             return
         values = {PREFIX + name: term for name, term in step.terms.items()}
         if not (trainer.loggers or watchers):

@@ -103,7 +103,7 @@ def test_other_shapes_fall_back_to_separate_batches_and_say_so():
     model = Stepping(lambda m, b: F.cross_entropy(m.net(b[0][:, None]), b[1]), net=net)
     with pytest.warns(UserWarning, match="their shapes differ.*fell back to batch_norm='target'"):
         steps = seen(model, target=(XT[:, :5],))
-    assert_close(net[1].running_mean, (1 - 0.9**3) * net[0](XT[:, None, :5]).mean((0, 2)))
+    assert_close(net[1].running_mean, net[0](XT[:, None, :5]).mean((0, 2)))
     assert_close(steps[-1][1].logits, net(XT[:, None, :5]))
 
 

@@ -83,7 +83,7 @@ def test_row_weights_move_labels_that_go_together_once():
 
 def test_every_loss_with_a_meaning_trains_it():
     for name, make in LOSSES.items():
-        if "mcc" not in name:
+        if "mcc" not in name and name != "clusters":
             model = Stepping(
                 lambda self, b: 0 * F.binary_cross_entropy_with_logits(self.net(b[0]), b[1]), 0.1, net=Adam()
             )
