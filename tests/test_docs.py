@@ -37,12 +37,17 @@ def examples(page):
     ]
 
 
+class Validated(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+
 def usual_names():
     """What a reader has already: a model and data, but no imports."""
     (x, y), (target_x, target_y) = blobs([32, 32, 32]), blobs([48, 32, 16], shift=0.7, seed=1)
     return {
-        "Classifier": Model,
-        "model": Model(),
+        "Classifier": Validated,
+        "model": Validated(),
         "plain_model": Model(seed=1),
         "source_loader": loader(x, y, batch_size=24),
         "held_out_source_loader": loader(*blobs([16, 16, 16], seed=2)),

@@ -19,7 +19,7 @@ from lightning_ctc.capture.recording import FUNCTION
 from lightning_ctc.capture.tap import Tap
 from lightning_ctc.capture.target_pass import LoopHooks
 from lightning_ctc.data.signature import signature_of
-from lightning_ctc.data.stream import TargetStream
+from lightning_ctc.data.stream import Position, TargetStream
 from lightning_ctc.distributed import copy_from_rank_zero, world_size
 from lightning_ctc.domain import Domain
 from lightning_ctc.engine.checkpoint import RunState
@@ -91,6 +91,8 @@ class Run:
         self._faults, self._keeps_source = Faults(), options.diagnoses
         # Of the current step: whether a target batch passes, and whether the running prior sees the step.
         self._passes_target = self._updates_prior = True
+        # The target's position before a batch that was fetched, until its step begins.
+        self._unused_from: Position | None = None
         self._last: Step | None = None
         self._healthy: Tensor | None = None
 
@@ -125,6 +127,7 @@ class Run:
         is_asked = self._keeps_source or self.loop.monitors_target or self.tap.will_trace(self.steps)
         self._passes_target = is_asked or self._updates_prior
         if self._passes_target:
+            self._unused_from = self.stream.position
             self.tap.receive(source_batch, next(self.stream), self.steps)
 
     def training_step(
@@ -132,6 +135,7 @@ class Run:
     ) -> Any:
         """The user's ``step(batch)`` with our terms in its loss. ``drive`` runs it, and knows where that loss goes."""
         self.progress, labels = progress, None if self._passes_target else self._labels_in(batch)
+        self._unused_from = None
         self.training_norms = [layer for layer in self.tap.statistics.layers if layer.training]
 
         def adapt(task_loss: Tensor) -> Tensor | None:
@@ -189,7 +193,7 @@ class Run:
         return {
             "seed": self.stream.seed,
             "steps": self.steps,
-            "target_position": self.stream.position,
+            "target_position": self._unused_from or self.stream.position,
             "labelled_position": None if self._labelled is None else self._labelled.stream.position,
             "signature": self._signature,
             "has_source": self.options.has_source,

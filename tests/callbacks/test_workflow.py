@@ -158,6 +158,12 @@ def test_saving_by_hand_at_any_moment_gives_the_adapted_model_and_leaves_trainin
     assert_same_weights(model, unsaved, atol=0)
 
 
+def test_a_file_saved_as_a_batch_begins_resumes_with_that_batch_of_the_target():
+    saving = At("on_train_batch_start", lambda trainer, _: trainer.global_step == 20 and trainer.save_checkpoint("a.ckpt"))
+    train(Net(True), adapting(MOVED), saving, ModelCheckpoint(".", "b", every_n_train_steps=20), source=APART, max_steps=21)
+    assert opened("a.ckpt").state_dict()["target_position"] == opened("b.ckpt").state_dict()["target_position"]
+
+
 def test_what_a_module_exports_or_renames_as_it_saves_is_corrected():
     class Exporting(Net):
         def on_save_checkpoint(self, checkpoint):
