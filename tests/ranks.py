@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
@@ -195,6 +196,20 @@ def resumed():
     return {"model": model.state_dict(), "prior": adapt.target_prior}
 
 
+def averaged_and_saved():
+    """Each epoch's file holds an average with its own correction. Most steps pass no target."""
+    (x, y), rows = blobs([60, 40, 20], spread=1.5), blobs([20, 20, 80], spread=1.5, seed=1)[0]
+    batches = [(mine(rows), mine(labels)) for rows, labels in zip(x.split(24), y.split(24), strict=True)]
+    source = loader(*map(torch.cat, zip(*batches, strict=True)), batch_size=24 // RANKS)
+    model, adapt = Model(lr=0.5), DomainAdaptation(loader(rows, batch_size=24 // RANKS), seed=0)
+    saving = ModelCheckpoint(f"averaged {RANKS}", "{step}", save_top_k=-1)
+    averaging = [lightning_callbacks.WeightAveraging()] if hasattr(lightning_callbacks, "WeightAveraging") else []
+    train(model, *averaging, adapt, saving, source=source, max_epochs=3, enable_checkpointing=True)
+    assert adapt.diagnosis.action == "correct"
+    saved = torch.load(f"averaged {RANKS}/step=10.ckpt")["state_dict"]
+    return {"model": model.state_dict(), "saved": saved, "source prior": adapt.source_prior}
+
+
 def estimators_alone():
     (x, y), target_x = blobs([20, 20, 20], spread=2), blobs([40, 15, 5], seed=1, spread=2)[0]
     results = {}
@@ -248,6 +263,7 @@ def every_loss():
         "few and unknown": with_labels_and_unknown_rows(),
         "trained": already_trained(),
         "resumed": resumed(),
+        "averaged": averaged_and_saved(),
         "estimators": estimators_alone(),
         "collectives": collectives(),
         "timeout": side_group_timeout(),

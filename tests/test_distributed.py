@@ -57,6 +57,7 @@ def two_ranks(tmp_path_factory):
         "accumulated",
         "uneven callback",
         "resumed",
+        "averaged",
         "estimators",
         "composed",
         "pixels",

@@ -66,7 +66,6 @@ class Trace:
         grid: ``None`` for one row of logits a sample.
         has_sigmoid: Whether the loss function treats each logit by itself.
         is_unbranched: Whether the step reads no input's values in Python, and so cannot branch on them.
-        moves_inputs: Whether it reorders an input's rows or positions.
         is_masked: Whether only some rows or positions count.
     """
 
@@ -84,7 +83,6 @@ class Trace:
     grid: Grid | None = None
     has_sigmoid: bool = False
     is_unbranched: bool = False
-    moves_inputs: bool = False
     is_masked: bool = False
 
     @property

@@ -62,7 +62,6 @@ class FirstStep:
             self._read_head(trace, heads)
         written = any(self.provenance.was_written(x) for _, x in entries(self.batch) if isinstance(x, Tensor))
         trace.is_unbranched = not written and trace.inputs.isdisjoint(self.provenance.escaped)
-        trace.moves_inputs = not trace.inputs.isdisjoint(self.provenance.moved)
         loader_entries = dict(entries(self.loader_batch))
         trace.hard_labels = not any(
             torch.is_floating_point(x) for p in trace.withheld if torch.is_tensor(x := loader_entries[p])

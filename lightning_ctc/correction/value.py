@@ -93,4 +93,6 @@ def read(tensor: Tensor) -> Tensor:
 def holds(tensor: Tensor, values: Tensor) -> bool:
     """Whether it equals the values, once they are rounded to its precision."""
     found = whole(tensor.detach())
+    # Lightning loads a float64 checkpoint into the model while that is still float32.
+    found = found.float() if found.dtype == torch.float64 else found
     return found.shape == values.shape and torch.equal(found.nan_to_num(), values.detach().to(found).nan_to_num())

@@ -93,9 +93,10 @@ def test_a_resumed_job_does_not_replay_the_first_batches(monkeypatch):
     assert len(source) == 12 and source[:6] != source[6:]
 
 
-def test_a_run_folder_of_format_1_predicts_and_resumes():
-    """The fixture is `fit` on the `folders` fixture, with test_convnext and 2 steps. It is never written again."""
-    shutil.copytree(ROOT / "tests/fixtures/run_format_1", "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_run_folder_predicts_and_resumes(version):
+    """Each fixture is `fit` on the `folders` fixture, with test_convnext and 2 steps. It is never written again."""
+    shutil.copytree(ROOT / f"tests/fixtures/run_format_{version}", "run")
     main(["predict", "run", "target", "--output", "out.csv"])
     expected = [float(row["confidence"]) for row in read_csv("run/expected.csv")]
     assert [float(row["confidence"]) for row in read_csv("out.csv")] == pytest.approx(expected, abs=2e-3)
@@ -141,12 +142,13 @@ def test_a_path_that_the_locale_could_not_spell_is_found_again():
     assert checkpoint()["global_step"] == 3
 
 
-def test_a_run_folder_of_format_2_predicts_and_resumes():
-    """The fixture was made as that of format 1 was."""
-    shutil.copytree(ROOT / "tests/fixtures/run_format_2", "run")
-    main(["predict", "run", "target", "--output", "out.csv"])
-    expected = [float(row["confidence"]) for row in read_csv("run/expected.csv")]
-    assert [float(row["confidence"]) for row in read_csv("out.csv")] == pytest.approx(expected, abs=2e-3)
-    main(["fit", "--output=run", "--resume", "--trainer.max_steps=3"])
-    state = checkpoint()["callbacks"]["DomainAdaptation"]
-    assert state["history"]["batches"] == 3 and state["diagnosis"]["action"] == "sharpen"
+def test_predict_says_that_a_run_was_cut_short(act):
+    def fail(trainer, _):
+        if trainer.global_step == 2:
+            raise ZeroDivisionError
+
+    act("backward", fail)
+    with pytest.raises(ZeroDivisionError):
+        fit(ACT, "--trainer.max_steps=400")
+    with pytest.warns(UserWarning, match="did not finish, so this is the model of step 1"):
+        main(["predict", "run", "target", "--output=out.csv"])

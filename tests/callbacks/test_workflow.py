@@ -159,9 +159,48 @@ def test_saving_by_hand_at_any_moment_gives_the_adapted_model_and_leaves_trainin
 
 
 def test_a_file_saved_as_a_batch_begins_resumes_with_that_batch_of_the_target():
-    saving = At("on_train_batch_start", lambda trainer, _: trainer.global_step == 20 and trainer.save_checkpoint("a.ckpt"))
-    train(Net(True), adapting(MOVED), saving, ModelCheckpoint(".", "b", every_n_train_steps=20), source=APART, max_steps=21)
+    saving = At(
+        "on_train_batch_start", lambda trainer, _: trainer.global_step == 20 and trainer.save_checkpoint("a.ckpt")
+    )
+    train(
+        Net(True),
+        adapting(MOVED),
+        saving,
+        ModelCheckpoint(".", "b", every_n_train_steps=20),
+        source=APART,
+        max_steps=21,
+    )
     assert opened("a.ckpt").state_dict()["target_position"] == opened("b.ckpt").state_dict()["target_position"]
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_the_correction_is_taken_out_in_any_precision(precision):
+    train(whole := Net(), adapting(), ModelCheckpoint(".", "middle", every_n_epochs=3), precision=precision)
+    train(resumed := Net(), adapting(), ckpt_path="middle.ckpt", precision=precision)
+    assert_same_weights(resumed, whole, atol=1e-6)
+
+
+def test_an_average_that_the_module_keeps_and_saves_is_corrected_and_resumes_exactly():
+    class Averaging(Net):
+        average = None
+
+        def on_train_batch_end(self, *_):
+            now = copy.deepcopy(self.state_dict())
+            self.average = {name: x.lerp((self.average or now)[name], 0.7) for name, x in now.items()}
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["raw"], checkpoint["state_dict"] = checkpoint["state_dict"], self.average
+
+        def on_load_checkpoint(self, checkpoint):
+            self.average, checkpoint["state_dict"] = checkpoint["state_dict"], checkpoint["raw"]
+
+        def on_train_end(self):
+            self.load_state_dict(self.average)
+
+    train(whole := Averaging(), adapting(), ModelCheckpoint(".", "middle", every_n_epochs=3))
+    train(resumed := Averaging(), adapting(), ckpt_path="middle.ckpt")
+    assert prior_error(whole) < 0.08 and prior_error(loaded("middle.ckpt")) < 0.08
+    assert_same_weights(resumed, whole, atol=0)
 
 
 def test_what_a_module_exports_or_renames_as_it_saves_is_corrected():
