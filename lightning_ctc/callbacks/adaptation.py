@@ -136,7 +136,7 @@ class DomainAdaptation(Monitor):
 
     @property
     def unknown_share(self) -> float | None:
-        """With ``unknown_classes=True``, once training has ended: the share of the target that fits no class."""
+        """With ``unknown_classes=True``, once the model is saved or final: the target's share that fits no class."""
         found = self._unknown()
         return None if found is None else found["share"]
 
@@ -174,7 +174,7 @@ class DomainAdaptation(Monitor):
             self._reporter.load_state_dict(state)
             self._results.saved, self._was_loaded = state, True
             # A learning rate finder restores a checkpoint in the middle of a fit.
-            if fit is not None and not fit.has_ended:
+            if fit is not None and not fit.saver.has_ended:
                 self._start(fit.trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -205,6 +205,7 @@ class DomainAdaptation(Monitor):
         if (step := self._fit.end_batch()) is not None:
             if self._fit.run.planner.plan is not self._announced:
                 self._announced = self._fit.run.planner.plan
+                self._fit.saver.shipping.forget_fits()
                 self._announce(trainer)
             self._reporter.record(trainer, pl_module, step)
 
@@ -263,7 +264,8 @@ class DomainAdaptation(Monitor):
         if self._results.fit is None:
             self._order.restore(trainer)
             return
-        self._fit.interrupt(exception)
+        self._fit.close()
+        self._fit.saver.interrupt(exception)
         with suppress(Exception):
             self._announce(trainer)
         # The other callbacks come first, as one may still save a checkpoint.
@@ -275,12 +277,12 @@ class DomainAdaptation(Monitor):
 
     def _ship(self) -> None:
         if self._results.fit is not None:
-            self._fit.ship()
+            self._fit.saver.ship()
 
     def _ship_once_more(self) -> None:
         """In case a later hook has changed the weights. Sharded ones cannot be read once Lightning has moved them."""
-        if self._results.fit is not None and self._fit.has_ended and not self._fit.run.tap.shards:
-            self._fit.ship()
+        if self._results.fit is not None and self._fit.saver.has_ended and not self._fit.run.tap.shards:
+            self._fit.saver.ship()
 
     def _close(self, trainer: Any, *, failed: bool) -> None:
         self._announced = None
@@ -298,7 +300,7 @@ class DomainAdaptation(Monitor):
 
     @property
     def _is_training(self) -> bool:
-        return self._results.fit is not None and not self._fit.has_ended
+        return self._results.fit is not None and not self._fit.saver.has_ended
 
     @property
     def _fit(self) -> Fit:

@@ -44,12 +44,12 @@ def _dump(connector: Any, callback: Any, results: Results, *args: Any, **kwargs:
         _change_weights(checkpoint, recorrected(checkpoint.get("state_dict", {}), replaced))
         return checkpoint
 
-    with fit.saving() as correct_others:
+    with fit.saver.saving() as correct_others:
         checkpoint = dump()
-        _unshare(checkpoint, tensors_of(model), [name for replaced in fit.shipping.replaced for name in replaced])
+        _unshare(checkpoint, tensors_of(model), [name for replaced in fit.saver.shipping.replaced for name in replaced])
         if changes := correct_others(checkpoint.get("state_dict", {})):
             _change_weights(checkpoint, changes)
-        if len(fit.shipping.replaced) > 1 and callback.state_key in checkpoint.get("callbacks", {}):
+        if len(fit.saver.shipping.replaced) > 1 and callback.state_key in checkpoint.get("callbacks", {}):
             checkpoint["callbacks"][callback.state_key] = callback.state_dict()
     return checkpoint
 

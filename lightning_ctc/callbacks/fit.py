@@ -2,8 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -14,25 +13,20 @@ from torch.utils.data import DataLoader
 from lightning_ctc._batches import find_labels
 from lightning_ctc._isolation import derive_seed
 from lightning_ctc.callbacks.loop_hooks import loop_hooks
-from lightning_ctc.callbacks.progress import is_last_step, position, progress
+from lightning_ctc.callbacks.progress import position, progress
+from lightning_ctc.callbacks.saver import Saver
 from lightning_ctc.callbacks.support import check_optimizers, check_sharding
 from lightning_ctc.capture.patches import Patches
 from lightning_ctc.capture.recording import FUNCTION
 from lightning_ctc.capture.tracing import no_head_error
 from lightning_ctc.capture.validation import ValidationTap
-from lightning_ctc.correction.value import Correction, Weights
 from lightning_ctc.data.signature import is_another
 from lightning_ctc.data.stream import TargetStream, as_loader
-from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.distributed import alone, gather_objects
+from lightning_ctc.distributed import gather_objects
 from lightning_ctc.engine import checkpoint
 from lightning_ctc.engine.checkpoint import RunState
 from lightning_ctc.engine.options import Options
-from lightning_ctc.engine.request import diagnosis_of, fit_for, priors_of
 from lightning_ctc.engine.run import Adapt, Loop, Run, Step
-from lightning_ctc.engine.shipping import Shipped, Shipping
-from lightning_ctc.policy.plan import Plan
-from lightning_ctc.priors.running import Priors
 from lightning_ctc.reporting.reporter import monitors_scores
 
 
@@ -59,10 +53,7 @@ class Fit:
         self._target, self._batch_size = target, batch_size
         self._patches, self._lasting = Patches(), Patches()
         self._validation: ValidationTap | None = None
-        self._plan: Plan | None = None
-        self._has_backward = self._is_last = self._is_interrupted = False
-        #: Whether training is over, so that the model keeps its correction.
-        self.has_ended = False
+        self._has_backward = False
 
         seed = torch.initial_seed() if options.seed is None else options.seed
         seed = trainer.strategy.broadcast(derive_seed(seed)) if saved is None else saved["seed"]
@@ -84,15 +75,7 @@ class Fit:
         self.run = Run(
             options, model, loop, TargetStream(loader, seed, trainer.global_rank, trainer.world_size, start), saved
         )
-
-        correction = saved and checkpoint.correction_in(saved)
-        latest = (
-            Shipped(correction, checkpoint.diagnosis_in(saved), saved["pictures"]) if saved and correction else None
-        )
-        self.shipping = Shipping(
-            model, self._fit_correction, options.config, latest, saved["replaced"] if saved else []
-        )
-        self.shipping.take_out()
+        self.saver = Saver(self.run, trainer, saved)
         # No hook sees a batch before the transfer hooks change it. This is the last call that does.
         self._lasting.set(trainer.precision_plugin, "convert_input", self._receive)
 
@@ -127,15 +110,12 @@ class Fit:
     def end_batch(self) -> Step | None:
         self._patches.undo()
         self._spare_the_head_from_pruning()
-        if self.run.planner.plan is not self._plan:
-            self._plan = self.run.planner.plan
-            self.shipping.forget_fits()
         return self.run.end_step()
 
     def begin_validation(self) -> None:
         run = self.run
         # The checkpoint that follows may be the one that is shipped.
-        self.shipping.forget_fits()
+        self.saver.shipping.forget_fits()
         if run.learner and run.task and run.task.has_one_class and run.head != FUNCTION:
             prior = run.learner.prior()
             prior = run.learner.running.source_prior if prior is None else prior
@@ -154,96 +134,18 @@ class Fit:
         validation, self._validation = self._validation, None
         return None if validation is None else validation.score()
 
-    @contextmanager
-    def saving(self) -> Iterator[Callable[[Weights], Weights]]:
-        """The model holds its correction meanwhile. Gives what corrects any other weights that are being saved."""
-        with ExitStack() as stack:
-            if self._is_interrupted and not self.run.tap.shards:
-                stack.enter_context(alone())
-            elif not self._is_interrupted:
-                self._is_last = self.has_ended or any(gather_objects(is_last_step(self.trainer)))
-            if not self.has_ended:
-                stack.callback(self.shipping.take_out)
-                stack.callback(setattr, self, "_is_last", False)
-            if self.run.learner is not None:
-                self.run.learner.count_now()
-            steps, is_final = self.run.steps, self._is_last
-            self.shipping.put_in(steps, is_final=is_final)
-            yield functools.partial(self.shipping.for_other_weights, step=steps, is_final=is_final)
-
-    def ship(self) -> None:
-        """Once training is over, leave the model corrected for the weights that it has now. It may be called again."""
-        self.has_ended = True
-        self.run.check()
-        with self.saving():
-            pass
-
-    def interrupt(self, exception: BaseException) -> None:
-        """Correct what there is of the model, if that can be done without the other ranks."""
-        self._detach()
-        self.run.close()
-        if self.has_ended:
-            return
-        self._is_interrupted = self.has_ended = True
-        # This must not hide the exception that is on its way.
-        with suppress(Exception):
-            if not isinstance(exception, FloatingPointError) and not self.run.tap.shards:
-                self.ship()
-
-    def diagnosis(self) -> Diagnosis | None:
-        shipped = self._shipped()
-        return diagnosis_of(self.run, None) if shipped is None else shipped.diagnosis
-
-    def priors(self) -> Priors:
-        shipped = self._shipped()
-        return priors_of(self.run, None if shipped is None else shipped.correction)
-
     def state_dict(self) -> RunState | None:
         if self.run.learner is None:
             return None
         self.run.check()
-        shipped = self._shipped()
-        state = self.run.state_dict() | {
-            "origin": self._origin,
-            "is_finished": self._is_last,
-            "priors": self.priors()._asdict(),
-            "diagnosis": checkpoint.stored_diagnosis(self.diagnosis()),
-            "correction": checkpoint.stored_correction(None if shipped is None else shipped.correction),
-            "replaced": self.shipping.replaced,
-            "pictures": [] if shipped is None else shipped.pictures,
-        }
-        return cast(RunState, state)
+        return cast(RunState, self.run.state_dict() | self.saver.state_dict() | {"origin": self._origin})
 
     def close(self) -> None:
-        self._detach()
-        self.run.close()
-
-    def _detach(self) -> None:
         self._patches.undo()
         self._lasting.undo()
         if self._validation is not None:
             self._validation.close()
-
-    def _shipped(self) -> Shipped | None:
-        """``None`` while the model trains."""
-        if self.shipping.current is None and self.has_ended:
-            return Shipped(stopped := Correction(obstacle="stopped"), diagnosis_of(self.run, stopped), [])
-        return self.shipping.current
-
-    def _fit_correction(self, is_final: bool) -> Shipped | None:
-        if self._is_interrupted and self.run.tap.shards:
-            return None
-        # The user's transfer hooks and step may ask the Trainer what it is doing, and get one answer every time.
-        stage, self.trainer.training = self.trainer.state.stage, True
-        try:
-            return fit_for(self.run, is_final)
-        except Exception:
-            # What broke the run may break this too, and `save_on_exception` must still get its checkpoint.
-            if self._is_interrupted:
-                return None
-            raise
-        finally:
-            self.trainer.state.stage = stage
+        self.run.close()
 
     def _receive(self, batch: Any) -> Any:
         batch = self._convert(batch)

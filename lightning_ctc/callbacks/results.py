@@ -39,12 +39,12 @@ class Results:
 
     def priors(self) -> Priors | None:
         if self.fit is not None and self.fit.run.learner is not None:
-            return self.fit.priors()
+            return self.fit.saver.priors()
         return None if self.saved is None else Priors(**self.saved["priors"])
 
     def diagnosis(self) -> Diagnosis | None:
         if self.fit is not None:
-            return self.fit.diagnosis()
+            return self.fit.saver.diagnosis()
         return None if self.saved is None else diagnosis_in(self.saved)
 
     def correction(self) -> Correction | None:
@@ -53,7 +53,7 @@ class Results:
 
     def prior_correction(self) -> PriorCorrection | None:
         """While the model trains, that of the latest save."""
-        state, latest = self.state(), self.fit and self.fit.shipping.latest
+        state, latest = self.state(), self.fit and self.fit.saver.shipping.latest
         found = latest.correction if latest else self.correction()
         if state is None or found is None or not restore_task(state["task"]).has_logits:
             return None
