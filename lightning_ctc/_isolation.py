@@ -1,4 +1,4 @@
-"""Running code without a trace in the user's random numbers or train/eval mode."""
+"""Running code without changing the user's random numbers or train/eval mode."""
 
 import random
 from collections.abc import Iterable, Iterator

@@ -69,6 +69,6 @@ def _predictions(
 ) -> Iterator[list[Any]]:
     for logits in batches:
         scores = logits[:, :0] if score is None else score(logits)[:, None]
-        for shares, own in zip(logits.softmax(1), scores.tolist(), strict=True):
-            cells = [classes[int(shares.argmax())], float(shares.max()), *(f"{value:.6g}" for value in own)]
-            yield cells + ([f"{share:.6f}" for share in shares.tolist()] if probabilities else [])
+        for row, own in zip(logits.softmax(1), scores.tolist(), strict=True):
+            cells = [classes[int(row.argmax())], float(row.max()), *(f"{value:.6g}" for value in own)]
+            yield cells + ([f"{value:.6f}" for value in row.tolist()] if probabilities else [])

@@ -1,4 +1,4 @@
-"""Runs the user's traced step on one batch, in eval mode and without a trace in the run."""
+"""Runs the user's traced step on one batch, in eval mode and without side effects."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,6 +1,6 @@
-"""Spares the target's passes where this very step shows that its own lines did nothing to the rows.
+"""Skips running the step on the target when the step only passes its batch to one module, and the output to its loss.
 
-That is so when a joined module gets the batch's own tensors, and when the loss function gets that module's own output.
+That module has then already run on both domains in a joint batch, so the target's logits are at hand.
 """
 
 import dataclasses

@@ -202,7 +202,7 @@ class Tap:
         return source, target
 
     def loss_on(self, batch: Any) -> Tensor | None:
-        """After :meth:`domains`: the step's own loss on another labelled batch, which leaves no other trace."""
+        """After :meth:`domains`: the step's own loss on another labelled batch, without side effects."""
         assert self.trace is not None
         hooks, before = self._hooks, self.statistics.save()
         try:

@@ -17,7 +17,7 @@ from lightning_ctc.capture.tracing import labels_reach_head_error
 from lightning_ctc.data.layout import LaidOut, lay_out, with_other_values
 from lightning_ctc.tasks.base import Seen
 
-#: Makes a batch on the device. It is called inside a pass, so that the transfer hooks leave no trace either.
+#: Makes a batch on the device. It is called inside a pass, so that the transfer hooks have no side effects either.
 Maker = Callable[[], Any]
 
 

@@ -1,4 +1,4 @@
-"""Runs the user's own step on a target batch, and leaves no trace of it."""
+"""Runs the user's own step on a target batch, and undoes its side effects."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

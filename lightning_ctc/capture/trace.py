@@ -49,7 +49,7 @@ class Grid:
 
 @dataclass
 class Trace:
-    """What the first step showed.
+    """What tracing a step has shown about it.
 
     Attributes:
         head: The layer's name.

@@ -32,9 +32,12 @@ def pseudo_labels(source: Tensor, labels: Tensor, target: Tensor, prior: Tensor,
         rows, known = rows[chosen], known[chosen]
         weights = torch.linalg.solve(kernel(rows, rows) + torch.eye(len(rows)), known - 1 / count)
         scores = torch.cat([kernel(part, rows) @ weights for part in target.split(_CHUNK)])
-        shares = (SHARPNESS * scores).softmax(1)[neighbors].mean(1)
+        probabilities = (SHARPNESS * scores).softmax(1)[neighbors].mean(1)
         for _ in range(BALANCING_STEPS):
-            shares = normalize(shares * prior / shares.mean(0).clamp_min(TINY))
-        trusted = shares.amax(1).argsort(descending=True)[: len(target) * done // rounds]
-        rows, known = torch.cat([source, target[trusted]]), torch.cat([classes, normalize(shares[trusted].square())])
+            probabilities = normalize(probabilities * prior / probabilities.mean(0).clamp_min(TINY))
+        trusted = probabilities.amax(1).argsort(descending=True)[: len(target) * done // rounds]
+        rows, known = (
+            torch.cat([source, target[trusted]]),
+            torch.cat([classes, normalize(probabilities[trusted].square())]),
+        )
     return scores.argmax(1)
