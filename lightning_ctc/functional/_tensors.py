@@ -76,3 +76,12 @@ class _ScaleGradient(torch.autograd.Function):
 def scale_gradient(values: Tensor, factor: float | Tensor) -> Tensor:
     """Leave the values, and multiply their gradient; a negative factor reverses it."""
     return _ScaleGradient.apply(values, factor)
+
+
+def remembered(*pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
+    """Each ``(memory, rows)`` pair's memory with the rows in front, at its old length.
+
+    If any of the rows are not finite, every memory stays as it was, so that they stay in step.
+    """
+    healthy = torch.stack([rows.sum() for _, rows in pairs]).sum().isfinite()
+    return [torch.cat([every_nth(rows, len(kept)), kept])[: len(kept)].where(healthy, kept) for kept, rows in pairs]

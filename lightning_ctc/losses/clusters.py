@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_ctc._checks import check_count, check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._clusters import cluster_head
-from lightning_ctc.functional._tensors import every_nth
+from lightning_ctc.functional._tensors import remembered
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import Context
 
@@ -62,11 +62,7 @@ class ClusterAgreement(AdaptationLoss):
         return {"clusters": -(posterior * logs.clamp_min(-1e4)).sum(1).mean()}
 
     def _remember(self, features: Tensor, probabilities: Tensor) -> None:
-        healthy = (features.sum() + probabilities.sum()).isfinite()
-        rows, probabilities = (
-            torch.cat([every_nth(new, self.memory), kept])[: self.memory].where(healthy, kept)
-            for kept, new in ((self.rows, features), (self.probabilities, probabilities))
-        )
+        rows, probabilities = remembered((self.rows, features), (self.probabilities, probabilities))
         self._put(rows=rows, probabilities=probabilities)
         # A compiled graph cannot count on the host, so it fits on every call.
         if torch.compiler.is_compiling() or self._count_call() % self.refit_steps == 0:

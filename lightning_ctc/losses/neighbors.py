@@ -6,7 +6,7 @@ from torch import Tensor
 from lightning_ctc._checks import check_count, check_non_negative, check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._predictions import directions, neighbor_label_votes, neighbor_votes
-from lightning_ctc.functional._tensors import every_nth
+from lightning_ctc.functional._tensors import remembered
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import Context, probabilities
 
@@ -63,11 +63,7 @@ class NeighborAgreement(AdaptationLoss):
             votes = neighbor_votes(keys, self.keys, self.votes, self.neighbors, self.balance)
             disagreement = votes.sum(1) - (predicted * votes).sum(1)
         if self.training:
-            healthy = (keys.sum() + predicted.detach().sum()).isfinite()
-            self.keys, self.votes = (
-                torch.cat([every_nth(rows, self.memory), kept])[: self.memory].where(healthy, kept)
-                for kept, rows in ((self.keys, keys), (self.votes, predicted.detach()))
-            )
+            self.keys, self.votes = remembered((self.keys, keys), (self.votes, predicted.detach()))
         return {"neighbors": disagreement.mean()}
 
     def _build(self, num_features: int, num_classes: int) -> None:
