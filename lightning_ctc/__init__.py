@@ -2,6 +2,7 @@
 
 from lightning_ctc import functional, metrics, priors
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
+from lightning_ctc.callbacks.adapted import AdaptedModel
 from lightning_ctc.callbacks.loss_monitor import LossMonitor
 from lightning_ctc.comparison import Comparison, compare
 from lightning_ctc.correction.prior import PriorCorrection
@@ -20,8 +21,8 @@ from lightning_ctc.losses.mcc import MCC
 from lightning_ctc.losses.mmd import MMD
 from lightning_ctc.losses.multilinear import RandomizedMultilinearMap
 from lightning_ctc.losses.neighbors import NeighborAgreement
+from lightning_ctc.reporting.monitoring import PriorMonitor
 from lightning_ctc.trained.adapting import adapt_model
-from lightning_ctc.trained.result import AdaptedModel
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,7 @@ __all__ = [
     "LossMonitor",
     "NeighborAgreement",
     "PriorCorrection",
+    "PriorMonitor",
     "RandomizedMultilinearMap",
     "adapt_model",
     "compare",

@@ -20,17 +20,29 @@ def children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, or ``None`` for an entry. A list of strings or numbers is one entry."""
     if isinstance(node, (list, tuple)):
         for item in node:
-            if isinstance(item, _NESTED):
+            if isinstance(item, _NESTED) or is_graph(item):
                 return dict(enumerate(node))
         return None
     if type(node) is not dict and isinstance(node, _ENTRIES):
         return None
     if type(node) is dict or isinstance(node, Mapping):
         return dict(node)
+    if is_graph(node):
+        stores = node.stores
+        return (
+            node.to_dict()
+            if len(stores) == 1
+            else {x._key: x.to_dict() for x in stores if x._key} | stores[0].to_dict()
+        )
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     attributes = {} if callable(node) else getattr(node, "__dict__", {})
     return dict(attributes) if any(isinstance(value, Tensor | Mapping) for value in attributes.values()) else None
+
+
+def is_graph(node: Any) -> bool:
+    """Whether it is PyTorch Geometric's ``Data`` or ``HeteroData``, or a batch of them."""
+    return hasattr(type(node), "edge_stores")
 
 
 def entries(batch: Any, path: Path = ()) -> list[tuple[Path, Any]]:
@@ -67,7 +79,9 @@ def refilled(container: Any, held: dict[Any, Any]) -> Any:
         return held
     rebuilt = copy.copy(container)
     for key, value in held.items():
-        if isinstance(container, Mapping):
+        if is_graph(container) and len(container.stores) > 1 and isinstance(value, dict):
+            rebuilt[key].update(value)
+        elif isinstance(container, Mapping) or is_graph(container):
             rebuilt[key] = value
         else:
             object.__setattr__(rebuilt, key, value)  # A dataclass may be frozen.

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,15 @@ class RandomState:
 
 
 @contextmanager
-def seeded(seed: int, *, torch_only: bool = False) -> Iterator[None]:
-    """Seed the host's global generators, and afterwards put them back as they were."""
-    state = torch.get_rng_state() if torch_only else RandomState()
+def seeded(seed: int, *, torch_only: bool = False, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the host's global generators and that device's, and afterwards put them back as they were."""
+    state = torch.get_rng_state() if torch_only else RandomState(device)
     torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        module = torch.get_device_module(device)
+        # It seeds the current device, which need not be this one.
+        with module.device(device) if hasattr(module, "device") else nullcontext():
+            module.manual_seed(seed)
     if not torch_only:
         random.seed(seed)
         np.random.seed(seed)

@@ -1,6 +1,7 @@
 """The global batch: every rank's rows, with gradients that DDP's averaging makes equal to one process's."""
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ctc.domain import Domain
+from lightning_ctc.functional._labels import memberships
 from lightning_ctc.functional._tensors import scale_gradient
 
 __all__: list[str] = []
@@ -56,6 +58,11 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def any_rank(holds: bool) -> bool:
+    """Between the hosts, so that it does not wait for an accelerator."""
+    return holds if world_size() == 1 else any(flag for (flag,) in _exchange_counts([holds]))
+
+
 def sum_over_ranks(values: Tensor) -> Tensor:
     dist.all_reduce(values)
     return values
@@ -76,20 +83,34 @@ def average_over_ranks(tensors: Sequence[Tensor]) -> None:
 
 
 def gather_domains(source: Domain, target: Domain) -> tuple[Domain, Domain, Shard | None]:
-    own, other, shard = gather_rows(source, target)
+    own, other, shard, _ = gather_rows(source, target)
     return Domain(*own), Domain(*other), shard
 
 
-def gather_rows(source: Sequence[Any], target: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Shard | None]:
+def gather_rows(
+    source: Sequence[Any], target: Sequence[Any], notes: Sequence[int] = ()
+) -> tuple[Sequence[Any], Sequence[Any], Shard | None, list[list[int]]]:
     """Concatenate every rank's rows in rank order, in two collectives. Ranks may hold different numbers of rows.
 
-    Each domain is its features, and then other tensors with one entry a row, or ``None``.
+    Each domain is its features, logits and labels, and then any other tensors with one entry a row. All but the first
+    may be ``None``. Every rank's ``notes`` come back too, for choices that all must make alike.
     """
     ranks = world_size()
     if ranks == 1:
-        return source, target, None
-    own = rank()
-    counts = _exchange_counts([len(source[0]), len(target[0])])
+        return source, target, None, [list(notes)]
+    own, labels = rank(), source[2]
+    is_soft = labels is not None and labels.ndim == 2
+    kinds = [(x is None, x is None or x.shape[1:]) for x in (*source[:2], *source[3:], *target)]
+    kind = zlib.crc32(repr((kinds, labels is None, source[0].dtype)).encode())
+    counts = _exchange_counts([len(source[0]), len(target[0]), labels.shape[1] if is_soft else 0, kind, *notes])
+    if any(other[3] != kind for other in counts):
+        raise RuntimeError(
+            "The ranks' features or logits differ in width or type, or some rank lacks logits or labels. Give the loss"
+            " the same kinds of tensor on every rank."
+        )
+    if not is_soft and (classes := max(other[2] for other in counts)):
+        # Another rank has mixed its rows.
+        source = [*source[:2], memberships(labels, classes).to(source[0]), *source[3:]]
     fields = {
         (side, i): x for side, domain in enumerate((source, target)) for i, x in enumerate(domain) if x is not None
     }
@@ -113,7 +134,7 @@ def gather_rows(source: Sequence[Any], target: Sequence[Any]) -> tuple[Sequence[
     shard = Shard(
         slice(source_start, source_start + counts[own][0]), slice(target_start, target_start + counts[own][1])
     )
-    return gathered[0], gathered[1], shard
+    return gathered[0], gathered[1], shard, [other[4:] for other in counts]
 
 
 def _exchange_counts(counts: list[int]) -> list[list[int]]:
@@ -123,7 +144,7 @@ def _exchange_counts(counts: list[int]) -> list[list[int]]:
         _host_groups[world] = (
             None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_timeout())
         )
-    local = torch.tensor(counts, device="cpu")
+    local = torch.tensor(counts, dtype=torch.long, device="cpu")
     received = [torch.empty_like(local) for _ in range(world_size())]
     dist.all_gather(received, local, group=_host_groups[world])
     return [rows.tolist() for rows in received]

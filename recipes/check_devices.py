@@ -1,8 +1,8 @@
-"""Check and time adaptation on this machine's GPUs, with every loss at once, and print a table.
+"""Check and time adaptation on this machine's GPUs, with every loss at once and by default, and print a table.
 
     python recipes/check_devices.py --devices 8
 
-Without a GPU only `ddp` runs, unless --only names others.
+Without a GPU only `ddp` and `ddp-default` run, unless --only names others.
 """
 
 import argparse
@@ -30,7 +30,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_ctc import CDAN, CIC, CTC, DANN, MCC, MMD, DomainAdaptation, NeighborAgreement
 
 ROOT = Path(__file__).resolve().parent.parent
-ROWS_PER_DEVICE, TOLERANCE = 8, 1e-5
+ROWS_PER_DEVICE = 8
+#: The checks of several devices, and how far each may be from one device.
+OF_SEVERAL = {"ddp": 1e-5, "ddp-default": 1e-3, "ddp-bf16": 0.03, "fsdp2": 1e-5}
 #: The step should cost at most this many hand-written ones.
 COST_AIM = 1.03
 # Lightning starts the other ranks by running this file again. They only take part in the checks of several devices.
@@ -67,19 +69,22 @@ def train(
     batch_norm: bool = True,
     dtype: torch.dtype = torch.float32,
     compiled: bool = False,
+    recipe: str = "every loss",
     **settings: Any,
 ) -> Tensor:
     """Every step's global batch is the whole source and the whole target. Returns the weights and the prior."""
     torch.manual_seed(0)
-    rows = ROWS_PER_DEVICE * options.devices
+    # The default recipe needs enough rows to find a shift, or it would add no loss.
+    rows = ROWS_PER_DEVICE * options.devices * (8 if recipe == "default" else 1)
     labels = torch.arange(rows) % 3
-    source = TensorDataset((torch.randn(rows, 6) + 2 * F.one_hot(labels, 6)).to(dtype), labels)
-    target = TensorDataset((torch.randn(rows, 6) + 2 * F.one_hot(labels // 2, 6) + 0.5).to(dtype))
+    source = TensorDataset((torch.randn(rows, 6) + 4 * F.one_hot(labels, 6)).to(dtype), labels)
+    target = TensorDataset((torch.randn(rows, 6) + 4 * F.one_hot(labels // 2, 6) + 1.5).to(dtype))
     losses = [MMD(), CIC(), CTC(components=8), DANN(), CDAN(mapping="random"), MCC(memory=0.9)]
     # Which rows are remembered, once there are more than fit, depends on their order.
     losses.append(NeighborAgreement(memory=rows))
+    chosen = {"every loss": losses, "default": None, "no loss": []}[recipe]
     adapt = DomainAdaptation(
-        target, batch_size=rows // devices, losses=losses, optimizer=lambda ours: torch.optim.SGD(ours, 0.05), seed=0
+        target, batch_size=rows // devices, losses=chosen, optimizer=lambda ours: torch.optim.SGD(ours, 0.05), seed=0
     )
     model = Classifier(batch_norm).to(dtype)
     if compiled:
@@ -96,6 +101,8 @@ def train(
         **settings,
     )
     trainer.fit(model, DataLoader(source, rows // devices))
+    if recipe == "default" and adapt.diagnosis.action not in ("sharpen", "refine"):
+        raise RuntimeError(f"The default recipe added no loss, so it was not checked: {adapt.diagnosis.reason}")
     # Sharded weights must be gathered on the device, and Lightning has moved them off it.
     weights = [x.detach() for x in model.to(trainer.strategy.root_device).parameters()]
     weights = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in weights]
@@ -110,6 +117,8 @@ def like_float32(options: argparse.Namespace, tolerance: float, *, tf32: bool = 
     if options.accelerator != "cuda" and (tf32 or settings.get("precision") == "16-mixed"):
         return "not run", "needs a GPU"
     reference = train(options)
+    # A run that lost its losses must not pass.
+    tolerance = min(tolerance, gap_between(train(options, recipe="no loss"), reference) / 3)
     if settings.get("precision") == "16-mixed":
         # The usual scaler starts so high that it skips its first steps, which the reference takes.
         settings = {"plugins": [MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", 128.0))]}
@@ -118,21 +127,33 @@ def like_float32(options: argparse.Namespace, tolerance: float, *, tf32: bool = 
         gap = gap_between(train(options, **settings), reference)
     finally:
         torch.set_float32_matmul_precision("highest")
-    return "ok" if gap <= tolerance else "FAILED", f"{gap:.1e} from eager float32, of {tolerance:g} allowed"
+    return "ok" if gap <= tolerance else "FAILED", f"{gap:.1e} from eager float32, of {tolerance:.1e} allowed"
 
 
-def like_one_device(options: argparse.Namespace, *, sharded: bool) -> Result:
+def on_devices(options: argparse.Namespace, name: str, devices: int) -> Tensor:
+    # SyncBatchNorm needs GPUs, and ModelParallelStrategy does not apply it.
+    syncs = options.accelerator == "cuda" and name != "fsdp2"
+    settings: dict[str, Any] = {"precision": "bf16-mixed"} if name == "ddp-bf16" else {"dtype": torch.float64}
+    if devices > 1:
+        sharding = partial(ModelParallelStrategy, data_parallel_size=devices, tensor_parallel_size=1)
+        settings |= {"strategy": sharding() if name == "fsdp2" else "ddp", "sync_batchnorm": syncs}
+    return train(
+        options,
+        devices=devices,
+        batch_norm=syncs,
+        recipe="default" if name == "ddp-default" else "every loss",
+        **settings,
+    )
+
+
+def like_one_device(options: argparse.Namespace, name: str) -> Result:
     if options.devices < 2:
         return "not run", "needs two devices"
-    # SyncBatchNorm needs GPUs, and ModelParallelStrategy does not apply it.
-    syncs = options.accelerator == "cuda" and not sharded
-    run = partial(train, options, batch_norm=syncs, dtype=torch.float64)
-    strategy = ModelParallelStrategy(data_parallel_size=options.devices, tensor_parallel_size=1) if sharded else "ddp"
-    weights = run(devices=options.devices, strategy=strategy, sync_batchnorm=syncs)
+    weights = on_devices(options, name, options.devices)
     if not IS_FIRST:
         return "ok", ""
-    gap = gap_between(weights, options.references[syncs])
-    if gap <= TOLERANCE:
+    gap, syncs = gap_between(weights, options.references[name]), options.accelerator == "cuda" and name != "fsdp2"
+    if gap <= OF_SEVERAL[name]:
         return "ok", f"{options.devices} devices equal one{' with SyncBatchNorm' * syncs}, to {gap:.1e}"
     return "FAILED", f"{options.devices} devices DIFFER from one: weights or priors are up to {gap:.1e} apart"
 
@@ -177,10 +198,8 @@ CHECKS: dict[str, Callable[[argparse.Namespace], Result]] = {
     "compile": partial(like_float32, tolerance=1e-3, compiled=True),
     "cost": partial(step_cost, precision="32-true"),
     "cost-bf16": partial(step_cost, precision="bf16-mixed"),
-    "ddp": partial(like_one_device, sharded=False),
-    "fsdp2": partial(like_one_device, sharded=True),
+    **{name: partial(like_one_device, name=name) for name in OF_SEVERAL},
 }
-OF_SEVERAL = ("ddp", "fsdp2")
 
 
 def attempt(name: str, options: argparse.Namespace) -> Result:
@@ -202,11 +221,15 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--image_size", type=int, default=224)
     parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        parser.error(
+            "Run it with python, not torchrun: it starts its own ranks, after a run on one device to compare with."
+        )
     gpus = torch.cuda.device_count()
     options.devices = options.devices or (gpus if options.accelerator == "cuda" else 2)
     if options.accelerator == "cuda" and not 0 < options.devices <= gpus:
         parser.error(f"torch sees {gpus} GPUs. Lower --devices, or pass --accelerator cpu.")
-    options.only = options.only or (list(CHECKS) if options.accelerator == "cuda" else ["ddp"])
+    options.only = options.only or (list(CHECKS) if options.accelerator == "cuda" else ["ddp", "ddp-default"])
     return options
 
 
@@ -221,10 +244,7 @@ def main() -> None:
         return
     on_gpu = options.accelerator == "cuda"
     # Now, as the callback would wait for the other ranks once they exist.
-    options.references = {
-        syncs: train(options, batch_norm=syncs, dtype=torch.float64)
-        for syncs in {on_gpu and name == "ddp" for name in OF_SEVERAL if name in options.only}
-    }
+    options.references = {name: on_devices(options, name, 1) for name in OF_SEVERAL if name in options.only}
     hardware = f"{options.devices} x {torch.cuda.get_device_name()}" if on_gpu else "the CPU: no GPU was tried"
     print(f"torch {torch.__version__}, Lightning {L.__version__}, on {hardware}.\n")
     print(f"| {'Check':9} | {'Result':7} | Found\n|{'-' * 11}|{'-' * 9}|{'-' * 7}", flush=True)

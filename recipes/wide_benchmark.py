@@ -3,8 +3,8 @@
     python recipes/wide_benchmark.py DATA defaults --seeds 0 1 2
     python recipes/wide_benchmark.py DATA cic mcc --families reviews gas --record runs/wide.jsonl
 
-A cell is one pair under one condition, averaged over the seeds. docs/results.md describes DATA. Target labels only
-score the result.
+A cell is one pair under one condition, averaged over the seeds. docs/results.md describes DATA. Each run is also
+scored after `add_labels` with 20 of the target's labels, on its other rows. No other target label reaches a model.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from shift_benchmark import Batches, Network
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from wide_data import CONDITIONS, FAMILIES, make_pair
 
@@ -32,6 +32,7 @@ from lightning_ctc.policy.config import Config
 
 #: A cell is harmed when it ends more than this many points below no adaptation.
 HARM = 3
+LABELS = 20
 
 #: Each gives the callback's options.
 METHODS: dict[str, Callable[[], dict[str, Any]]] = {
@@ -118,20 +119,38 @@ def run(root: Path, keep: Path | None, method: str, name: str, pair: str, condit
         keep.mkdir(parents=True, exist_ok=True)
         saved = {"logits": logits, "weights": model.layers.state_dict()}
         torch.save(saved, logits_file(keep, method, name, pair, condition, seed))
-    predicted = logits.softmax(1)
-    estimate = None if adapt is None else adapt.target_prior
-    shares, prior = (labels.bincount(minlength=classes) / len(labels) for labels in (truth, source.tensors[1]))
+    scores = scored(logits, truth, source.tensors[1], adapt) | {
+        "right": "".join(map(str, (logits.argmax(1) == truth).int().tolist()))
+    }
+    found = None if adapt is None else adapt.diagnosis
+    action = found and (found.shift if found.shift == "balance" else found.action)
+    if adapt is not None and adapt.target_prior is not None:
+        asked = adapt.rows_to_label(LABELS)
+        adapt.add_labels({row: truth[row] for row in asked})
+        with torch.no_grad():
+            after = scored(model.layers(rows), truth, source.tensors[1], adapt, asked)
+        scores |= {f"labelled {key}": value for key, value in after.items()} | {"asked": asked}
+    return scores | {"action": action, "classes": classes}
+
+
+def scored(
+    logits: Tensor, truth: Tensor, source: Tensor, adapt: DomainAdaptation | None, left_out: Any = ()
+) -> dict[str, Any]:
+    classes, estimate = logits.shape[1], None if adapt is None else adapt.target_prior
+    shares, prior = (labels.bincount(minlength=classes) / len(labels) for labels in (truth, source))
+    kept = [row for row in range(len(truth)) if row not in left_out]
+    predicted, truth = logits[kept].softmax(1), truth[kept]
+    right = (predicted.argmax(1) == truth).float()
     scores = {
-        "accuracy": 100 * (predicted.argmax(1) == truth).float().mean(),
+        "accuracy": 100 * right.mean(),
+        "recall": 100 * torch.stack([right[truth == label].mean() for label in truth.unique()]).mean(),
         "Brier": (predicted - F.one_hot(truth, classes)).square().sum(1).mean(),
         "prior L1": ((prior if estimate is None else estimate) - shares).abs().sum(),
     }
-    if estimate is not None:
+    if adapt is not None and estimate is not None:
         lower, upper = adapt.target_prior_interval.T
         scores |= {"covered": ((lower <= shares) & (shares <= upper)).float().mean(), "width": (upper - lower).mean()}
-    found = None if adapt is None else adapt.diagnosis
-    action = found and (found.shift if found.shift == "balance" else found.action)
-    return {key: float(value) for key, value in scores.items()} | {"action": action, "classes": classes}
+    return {key: float(value) for key, value in scores.items()}
 
 
 def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells: list[Any], seeds: list[int]) -> None:
@@ -152,7 +171,9 @@ def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells
             f"{name:16}", *(f"{a:7.1f} ({b:4.1f})" for a, b in zip(*rows[:2], strict=True)), f"{rows[2].mean():14.0%}"
         )
     changes = np.array([of_cell("accuracy", cell) - of_cell("accuracy", cell, "none") for cell in cells])
-    means = [f"{key} {table(key).mean():.3f} ({table(key, 'none').mean():.3f})" for key in ("prior L1", "Brier")]
+    means = [
+        f"{key} {table(key).mean():.3f} ({table(key, 'none').mean():.3f})" for key in ("recall", "prior L1", "Brier")
+    ]
     print(f"accuracy {ours.mean():.1f} ({none.mean():.1f}), gain {(ours - none).mean():+.1f}", *means, sep=", ")
     print(f"{(changes < -HARM).sum()} of {len(cells)} cells harmed, worst change {changes.min():+.1f}")
     several = {cell[0] for cell in cells if results[(method, *cell, seeds[0])]["classes"] > 2}
@@ -160,6 +181,28 @@ def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells
         *shifted, balance = (ours - none)[[name in several for name in names]].mean(0)
         print(f"over two classes: {np.mean(shifted):+.1f} under a shift, {balance:+.1f} where only the balance differs")
     print("interval width by condition:", *(f"{width:.2f}" for width in table("width").mean(0)), flush=True)
+    runs = [
+        (results[(method, *key)], results[("none", *key)])
+        for key in ((*cell, seed) for cell in cells for seed in seeds)
+    ]
+    losses = np.array([own["accuracy"] - other["accuracy"] for own, other in runs])
+    print(f"{(losses < -10).sum()} of {len(runs)} runs lose over 10 points, the worst {losses.min():+.1f}")
+    if all("asked" in own for own, _ in runs):
+        for own, other in runs:
+            right = [x == "1" for row, x in enumerate(other["right"]) if row not in own["asked"]]
+            own["labelled gain"] = own["labelled accuracy"] - 100 * np.mean(right)
+        gains, names = table("labelled gain"), ("recall", "Brier", "prior L1", "covered", "width")
+        harmed, worst = (
+            sum(of_cell("labelled gain", cell) < -HARM for cell in cells),
+            min(own["labelled gain"] for own, _ in runs),
+        )
+        print(f"with {LABELS} labels: gain {gains.mean():+.1f}, by condition", *(f"{x:+.1f}" for x in gains.mean(0)))
+        print(
+            f"{harmed} cells harmed, worst run {worst:+.1f}",
+            *(f"{x} {table(f'labelled {x}').mean():.3f}" for x in names),
+            sep=", ",
+            flush=True,
+        )
 
 
 def leave_one_out(methods: list[str], results: dict[tuple[Any, ...], Any], cells: list[Any], seeds: list[int]) -> None:

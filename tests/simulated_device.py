@@ -46,18 +46,19 @@ class Log:
 
 
 log = Log()
+_generator = torch.Generator()
 
 
 class _Backend:
-    """What `torch.cuda` is to CUDA. Random numbers are the CPU's, so that a run can equal the CPU's."""
+    """What `torch.cuda` is to CUDA. It has a generator of its own, which seeding the CPU's does not reach."""
 
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
     current_device = staticmethod(lambda: 0)
     device_count = staticmethod(lambda: 1)
-    manual_seed_all = staticmethod(lambda seed: None)
-    get_rng_state = staticmethod(lambda device=None: torch.get_rng_state())
-    set_rng_state = staticmethod(lambda state, device=None: torch.set_rng_state(state))
+    manual_seed = manual_seed_all = staticmethod(lambda seed: _generator.manual_seed(seed))
+    get_rng_state = staticmethod(lambda device=None: _generator.get_state())
+    set_rng_state = staticmethod(lambda state, device=None: _generator.set_state(state))
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 
 
@@ -153,6 +154,8 @@ def _kernel(name, *args, **kwargs):
     elif family == "copy_" and args[1].is_cpu and not any(args[2:]):
         log.uploads.append(_where())
     operator = _operator(name)
+    if any(argument.name == "generator" for argument in operator._schema.arguments):
+        host_kwargs["generator"] = _generator
     try:
         result = operator(*host_args, **host_kwargs)
     except RuntimeError as error:

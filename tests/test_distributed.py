@@ -76,9 +76,9 @@ def test_two_ranks_equal_one_process(two_ranks, case):
     assert_equal_to_one_process(cases[1:], cases[0])
 
 
-def test_a_default_step_makes_a_few_collectives(two_ranks):
+def test_a_default_step_makes_two_collectives(two_ranks):
     assert two_ranks[0]["collectives"] == 0
-    assert [result["collectives"] for result in two_ranks[1]] == [3, 3]
+    assert [result["collectives"] for result in two_ranks[1]] == [2, 2]
 
 
 def test_the_side_group_takes_the_strategys_timeout(two_ranks):

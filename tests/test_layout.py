@@ -8,6 +8,7 @@ PACKAGE = ROOT / "lightning_ctc"
 LAYERS = [
     "app",
     "comparison",
+    "linear",
     "trained",
     "callbacks",
     "reporting",
@@ -17,7 +18,6 @@ LAYERS = [
     "capture",
     "data",
     "tasks",
-    "linear",
     "losses",
     "priors",
     "metrics",

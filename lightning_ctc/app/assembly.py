@@ -7,7 +7,7 @@ import lightning
 
 from lightning_ctc.app.classifier import ImageClassifier, preprocessing_for
 from lightning_ctc.app.data import ImageDomains
-from lightning_ctc.app.options import read_config
+from lightning_ctc.app.options import as_list, read_config
 from lightning_ctc.app.run_folder import CHECKPOINT, read_checkpoint
 from lightning_ctc.app.scale import as_pixel_range
 from lightning_ctc.app.table import Columns
@@ -53,12 +53,14 @@ def assemble(config: Any, stored: Any) -> tuple[ImageDomains, ImageClassifier]:
 
 def _read_data(config: Any, preprocessing: dict[str, Any]) -> ImageDomains:
     paths: dict[str, Any] = {
-        key: config[key] and Path(config[key]) for key in ("source", "target", "labelled_target", "validation", "root")
+        key: config[key] and Path(config[key]) for key in ("labelled_target", "validation", "root")
     }
+    paths |= {f"{key}s": [Path(path) for path in as_list(config[key])] for key in ("source", "target")}
     data = ImageDomains(
         **paths,
         preprocessing=preprocessing,
         columns=Columns(config.path_column, config.label_column),
+        rows={key: config[f"{key}_rows"] for key in ("source", "target", "validation")},
         batch_size=config.batch_size,
         num_workers=int(config.num_workers),
         flip=config.flip,

@@ -29,9 +29,9 @@ def class_indices(labels: list[str], classes: list[str], location: Path) -> list
     # A spreadsheet saves 007 as 7, pandas saves 7 as 7.0, and a table's cells lose their outer spaces.
     alike: dict[Decimal | str, list[int]] = {}
     for name, index in indices.items():
-        alike.setdefault(_meaning(name), []).append(index)
+        alike.setdefault(meaning(name), []).append(index)
     for label in set(labels) - indices.keys():
-        if len(matches := alike.get(_meaning(label), [])) == 1:
+        if len(matches := alike.get(meaning(label), [])) == 1:
             indices[label] = matches[0]
     if unknown := sorted(set(labels) - indices.keys()):
         raise ValueError(
@@ -41,7 +41,7 @@ def class_indices(labels: list[str], classes: list[str], location: Path) -> list
     return [indices[label] for label in labels]
 
 
-def _meaning(name: str) -> Decimal | str:
+def meaning(name: str) -> Decimal | str:
     words = " ".join(name.split())
     number = as_number(words)
     return words if number is None else number

@@ -41,7 +41,7 @@ def _run(arguments: list[str]) -> None:
     if command == "demo":
         import_extra("lightning_ctc.app.demo", "demo").run_demo(**options)
     else:
-        module = {"compare": "comparing", "export": "export"}.get(command, "inference")
+        module = {"compare": "comparing", "label": "labelling", "export": "export"}.get(command, "inference")
         getattr(import_extra(f"lightning_ctc.app.{module}", "images"), command)(**options)
 
 
@@ -75,12 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser("predict", help="write each image's label and confidence to a CSV file")
     evaluate = commands.add_parser("evaluate", help="score a run on labelled images")
     compare = commands.add_parser("compare", help="say which of two runs is more accurate, and what to label")
+    label = commands.add_parser("label", help="propose 20 pictures to label, and correct the run by their labels")
     export = commands.add_parser("export", help="write a run's model for PyTorch or ONNX, to run without this package")
-    for command in (predict, evaluate, export):
+    for command in (predict, evaluate, label, export):
         command.add_argument("run", type=Path, help="the --output folder of `fit`")
     compare.add_argument("before", type=Path, help="a run, such as one without adaptation")
     compare.add_argument("after", type=Path, help="the run of which the verdict speaks")
-    for command in (predict, evaluate, compare):
+    for command in (predict, evaluate, compare, label, export):
+        command.add_argument("--target", help="of a run with several targets, the one whose model to use")
+    for command in (predict, evaluate, compare, label):
         command.add_argument("images", type=Path, help="a folder, or a list file")
         command.add_argument("--root", type=Path, help="what a list file's paths are relative to (default: its folder)")
         command.add_argument("--path_column", help="a table's column of paths, where its header leaves that open")
@@ -93,18 +96,24 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--batch_size", type=_positive, default=64)
         command.add_argument("--num_workers", type=int, default=0)
-    for command in (evaluate, compare):
+    for command in (evaluate, compare, label):
         command.add_argument("--label_column", help="a table's column of labels, where its header leaves that open")
     predict.add_argument("--output", type=Path, required=True, help="the CSV file: path, label, confidence")
     predict.add_argument("--probabilities", action="store_true", help="add a column p(CLASS) for each class")
     predict.add_argument(
         "--unknown_score", action="store_true", help="add a column that is higher for an image of no known class"
     )
-    compare.add_argument("--labels", type=Path, help="the CSV file that this command wrote, with labels filled in")
-    compare.add_argument(
-        "--output", type=Path, help="the CSV file of pictures to label (default: to_label.csv, or none with --labels)"
-    )
-    compare.add_argument("--rows", type=_positive, default=50, help="how many pictures to propose (default: 50)")
+    for command, rows in ((compare, 50), (label, 20)):
+        command.add_argument("--labels", type=Path, help="the CSV file that this command wrote, with labels filled in")
+        command.add_argument(
+            "--output",
+            type=Path,
+            help="the CSV file of pictures to label (default: to_label.csv, or none with --labels)",
+        )
+        command.add_argument(
+            "--rows", type=_positive, default=rows, help=f"how many pictures to propose (default: {rows})"
+        )
+    compare.add_argument("--metric", choices=["accuracy", "recall", "auroc", "brier"], default="accuracy")
     export.add_argument("--output", type=Path, required=True, help="MODEL.pt2 or MODEL.onnx; MODEL.json goes beside it")
     return parser
 

@@ -1,11 +1,12 @@
 """The loaders of ``lightning-ctc fit``."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.fabric.utilities.seed import pl_worker_init_function
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from lightning_ctc.app.classes import class_indices, class_names
 from lightning_ctc.app.classifier import transform_for
@@ -22,14 +23,15 @@ class ImageDomains(lightning.LightningDataModule):
 
     def __init__(
         self,
-        source: Path,
-        target: Path,
+        sources: list[Path],
+        targets: list[Path],
         labelled_target: Path | None,
         validation: Path | None,
         root: Path | None,
         preprocessing: dict[str, Any],
         *,
         columns: Columns,
+        rows: Mapping[str, str | None],
         batch_size: int,
         num_workers: int,
         flip: bool,
@@ -49,23 +51,38 @@ class ImageDomains(lightning.LightningDataModule):
                 self._labels[images] = [str(sample.label) for sample in samples]
             return images
 
-        self.source = read(source, columns, labelled=True, training=True)
+        def chosen(domain: str) -> Columns:
+            return columns._replace(rows=rows[domain], rows_option=f"--{domain}_rows")
+
+        self.sources = [read(path, chosen("source"), labelled=True, training=True) for path in sources]
         # The columns that were named for the source's table need not be in the others.
-        columns = columns._replace(required=source.is_dir())
-        self.target = read(target, columns, labelled=False, training=True)
+        columns = columns._replace(required=all(path.is_dir() for path in sources))
+        self.targets = {
+            name: read(path, chosen("target"), labelled=False, training=True)
+            for name, path in _by_name(targets).items()
+        }
         self.labelled_target = None
         if labelled_target is not None:
             self.labelled_target = read(labelled_target, columns._replace(is_sheet=True), labelled=True, training=True)
-        self.validation = None if validation is None else read(validation, columns, labelled=True, training=False)
-        self.classes = class_names(self._labels[self.source], source)
+        self.validation = (
+            None if validation is None else read(validation, chosen("validation"), labelled=True, training=False)
+        )
+        self.classes = class_names([label for images in self.sources for label in self._labels[images]], sources[0])
+        for images, path in zip(self.sources, sources, strict=True):
+            if len(sources) > 1 and not any(
+                set(self._labels[images]) & set(self._labels[x]) for x in self.sources if x is not images
+            ):
+                raise ValueError(
+                    f"{path} shares no class with the other sources. Classes are matched by name, so rename them."
+                )
 
     def number_classes(self, classes: list[str]) -> None:
-        self.classes = self.source.classes = classes
+        self.classes = classes
         for images, labels in self._labels.items():
             images.labels = class_indices(labels, classes, self._locations[images])
 
     def measure_pixel_range(self) -> PixelRange | None:
-        return measure_range([self.source, self.target]) or measure_range(self._locations)
+        return measure_range([*self.sources, *self.targets.values()]) or measure_range(self._locations)
 
     def scale_pixels(self, pixel_range: PixelRange | None) -> None:
         for images, location in self._locations.items():
@@ -73,11 +90,13 @@ class ImageDomains(lightning.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         ranks = self.trainer.world_size if self.trainer else 1
-        is_large = len(self.source) >= self.batch_size * ranks
-        return self._loader(self.source, shuffle=True, drop_last=is_large, worker_init_fn=_start_source_worker)
+        pooled: Any = ConcatDataset(self.sources)
+        pooled.classes, is_large = self.classes, len(pooled) >= self.batch_size * ranks
+        return self._loader(pooled, shuffle=True, drop_last=is_large, worker_init_fn=_start_source_worker)
 
-    def target_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.target, shuffle=True, worker_init_fn=outlive_sigterm)
+    def target_dataloader(self) -> Any:
+        each = {name: self._loader(x, shuffle=True, worker_init_fn=outlive_sigterm) for name, x in self.targets.items()}
+        return each if len(each) > 1 else each.popitem()[1]
 
     def labelled_target_dataloader(self) -> DataLoader[Any] | None:
         """BatchNorm cannot train on one picture, so no batch is a remainder, and a lone picture is taken twice."""
@@ -91,7 +110,17 @@ class ImageDomains(lightning.LightningDataModule):
 
     def _loader(self, images: Images, **options: Any) -> DataLoader[Any]:
         workers = self.num_workers
+        options |= {"pin_memory": self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"}
         return DataLoader(images, self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
+
+
+def _by_name(paths: list[Path]) -> dict[str, Path]:
+    """Each is named by the shortest end of its path that tells them all apart."""
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        named = {"/".join(path.parts[-depth:]): path for path in paths}
+        if len(named) == len(paths):
+            return named
+    raise ValueError("A --target is given twice. Give each once.")
 
 
 def _start_source_worker(worker_id: int) -> None:

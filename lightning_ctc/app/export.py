@@ -38,7 +38,7 @@ class Probabilities(nn.Module):
         return self.layers((images - self.mean) / self.std).softmax(1)
 
 
-def export(run: Path, output: Path) -> None:
+def export(run: Path, output: Path, target: str | None = None) -> None:
     save = {".pt2": _save_pt2, ".onnx": _save_onnx}.get(output.suffix)
     if save is None:
         raise ValueError(f"--output {output} must end in .pt2, for PyTorch, or in .onnx.")
@@ -47,7 +47,7 @@ def export(run: Path, output: Path) -> None:
         check_writable(path)
     if beside.is_file() and b'"export_format"' not in beside.read_bytes():
         raise ValueError(f"{beside} would be replaced, and is no export's description. Choose another --output.")
-    classifier = load_model(run, "cpu")
+    classifier = load_model(run, "cpu", target=target)
     model, description = Probabilities(classifier).eval(), describe(classifier)
     images = torch.rand(3, *description["input"]["shape"][1:], generator=torch.Generator().manual_seed(0))
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -12,12 +12,11 @@ from lightning_ctc.app import run_folder, wandb_run
 from lightning_ctc.app.assembly import assemble
 from lightning_ctc.app.checkpoints import last_checkpoint
 from lightning_ctc.app.options import as_values, as_yaml, build_parser, read_options
-from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, FILES, LOGS, PRIOR, REPORT
-from lightning_ctc.app.spreadsheet import write_csv
+from lightning_ctc.app.results import write_results
+from lightning_ctc.app.run_folder import CHECKPOINT, CONFIG, FILES, LOGS
 from lightning_ctc.app.termination import SaveOnSigterm, failing_on_sigterm
 from lightning_ctc.app.trainer import build_trainer
 from lightning_ctc.callbacks.adaptation import DomainAdaptation
-from lightning_ctc.callbacks.monitor import summary_of
 
 #: Lightning's warnings that do not hold here.
 _UNTRUE = (
@@ -65,7 +64,7 @@ def fit(arguments: list[str]) -> None:
                 f" with --weights {checkpoint} to keep what was learnt. The cause: {error}"
             ) from error
         if trainer.is_global_zero:
-            _write_results(run, adaptation, data.classes)
+            write_results(run, adaptation, data.classes)
 
 
 class _DropUntrueWarnings(lightning.Callback):
@@ -106,13 +105,3 @@ class _OpenRun(lightning.Callback):
                 f"This run had ended, at step {trainer.global_step}, so nothing was trained and its options are as they"
                 " were. Raise --trainer.max_steps or --trainer.max_epochs to go on."
             )
-
-
-def _write_results(run: Path, adaptation: Any, classes: list[str]) -> None:
-    write_csv(
-        run / PRIOR, ["label", "source", "target", "lower", "upper"], summary_of(adaptation, classes).prior_rows()
-    )
-    adaptation.write_report(run / REPORT, class_names=classes)
-    if adaptation.unknown_share is not None:
-        print(f"About {adaptation.unknown_share:.0%} of the target fits no class; `predict --unknown_score` ranks it.")
-    print(f"Done. Open {run / REPORT}; the estimated class balance is in {run / PRIOR}.")

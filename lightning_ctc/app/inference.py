@@ -24,6 +24,7 @@ def predict(
     path_column: str | None,
     probabilities: bool,
     unknown_score: bool,
+    target: str | None,
     **reading: Any,
 ) -> None:
     samples = list_images(images, root, labelled=False, columns=Columns(path_column))
@@ -33,9 +34,9 @@ def predict(
             f"--output {output} is a folder, the input itself or part of the run. Name a CSV file to write."
         )
     check_writable(output)
-    model, paths = load_model(run), [sample.path for sample in samples]
+    model, paths = load_model(run, target=target), [sample.path for sample in samples]
     classes = model.hparams["classes"]
-    score = load_unknown_score(run) if unknown_score else None
+    score = load_unknown_score(run, target) if unknown_score else None
     batches = logits_by_batch(model, paths, images, **reading)
     header = PREDICTIONS + (["unknown_score"] if unknown_score else [])
     header += [f"p({name})" for name in classes if probabilities]
@@ -46,11 +47,17 @@ def predict(
 
 
 def evaluate(
-    run: Path, images: Path, root: Path | None, path_column: str | None, label_column: str | None, **reading: Any
+    run: Path,
+    images: Path,
+    root: Path | None,
+    path_column: str | None,
+    label_column: str | None,
+    target: str | None,
+    **reading: Any,
 ) -> None:
     samples, model = (
         list_images(images, root, labelled=True, columns=Columns(path_column, label_column)),
-        load_model(run),
+        load_model(run, target=target),
     )
     classes = model.hparams["classes"]
     truth = torch.tensor(class_indices([str(sample.label) for sample in samples], classes, images))

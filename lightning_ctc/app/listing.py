@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_ctc.app.finder import EXTENSIONS, Finder
-from lightning_ctc.app.table import Columns, is_table, read_table
+from lightning_ctc.app.finder import EXTENSIONS, Finder, has_image_extension
+from lightning_ctc.app.table import Columns, is_split, is_table, read_table
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 
@@ -21,8 +21,10 @@ class Sample(NamedTuple):
 
 def list_images(location: Path, root: Path | None, *, labelled: bool, columns: Columns | None = None) -> list[Sample]:
     """From a folder, whose subfolders are the classes if ``labelled``, from a table, or from ``path label`` lines."""
+    if columns is not None and columns.rows is not None and location.is_dir():
+        raise ValueError(f"{columns.rows_option} chooses rows of a table, but {location} is a folder. Drop it.")
     if location.is_dir():
-        samples = _from_folder(location, labelled)
+        samples = _from_folder(_inside_wrappers(location) if labelled else location, labelled)
     elif not location.exists():
         raise ValueError(f"{location} does not exist. Give a folder of images, or a list file.")
     elif location.suffix.lower() in EXTENSIONS and not labelled:
@@ -32,6 +34,26 @@ def list_images(location: Path, root: Path | None, *, labelled: bool, columns: C
     if not samples:
         raise ValueError(f"{location} holds no images. These kinds are read: {' '.join(EXTENSIONS)}")
     return samples
+
+
+def _inside_wrappers(folder: Path) -> Path:
+    """``DOMAIN/images/CLASS/PICTURE``: a lone subfolder that holds only folders of pictures is no class."""
+    inner = [
+        path
+        for path in folder.iterdir()
+        if _is_content(path.name) and (path.is_dir() or has_image_extension(path.name))
+    ]
+    if (
+        len(inner) == 1
+        and inner[0].is_dir()
+        and inner[0].resolve() not in (folder.resolve(), *folder.resolve().parents)
+    ):
+        held = [path for path in inner[0].iterdir() if _is_content(path.name)]
+        if any(path.is_dir() for path in held) and not any(has_image_extension(path.name) for path in held):
+            return _inside_wrappers(inner[0])
+    if len(splits := [path.name for path in inner if path.is_dir() and is_split(path.name)]) == len(inner) > 1:
+        raise ValueError(f"{folder} holds the splits {sorted(splits)}, not classes. Give the subfolder that you mean.")
+    return folder
 
 
 def _from_folder(folder: Path, labelled: bool) -> list[Sample]:
@@ -66,6 +88,8 @@ def _from_list(file: Path, root: Path | None, labelled: bool, columns: Columns) 
     finder, first_line = Finder(file, root), text.strip().partition("\n")[0].strip()
     if is_table(file, first_line) and _split_line(first_line, finder)[0] is None:
         rows = read_table(file, text, finder, columns, labelled)
+    elif columns.rows is not None:
+        raise ValueError(f"{columns.rows_option} chooses rows of a table, but {file} has no header. Drop it.")
     else:
         rows = list(_read_lines(file, text, finder, labelled))
     return [Sample(path, _class_name(label) if labelled and label else None) for path, label in rows]

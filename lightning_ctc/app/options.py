@@ -1,6 +1,8 @@
 """The options of ``lightning-ctc fit``, from flags, config files and the run that is resumed."""
 
+import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ _LISTS = ("adaptation.losses", "trainer.callbacks", "trainer.logger", "trainer.p
 
 def read_options(parser: ArgumentParser, arguments: list[str]) -> tuple[Any, Any]:
     """This job's options, and those stored with the run that it resumes, or ``None``."""
+    arguments = _with_lists(arguments)
     config, stored = parser.parse_args(arguments), None
     if config.output is None:
         parser.error("--output is required: the folder for this run.")
@@ -32,7 +35,7 @@ def read_options(parser: ArgumentParser, arguments: list[str]) -> tuple[Any, Any
     if config.source is None or config.target is None:
         parser.error("--source and --target are required.")
     for key in _PATHS:
-        config[key] = config[key] and str(Path(config[key]).expanduser().absolute())
+        config[key] = _each_path(config[key], lambda path: str(Path(path).expanduser().absolute()))
     if config.trainer.max_steps == -1 and config.trainer.max_epochs in (None, -1):
         config.trainer.max_steps = DEFAULT_STEPS
     return config, stored
@@ -47,7 +50,9 @@ def read_config(run: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ValueError(f"{run / CONFIG} holds no options. Restore it from a copy, or choose another --output.")
     return {
-        key: os.fsdecode(str(value).encode("utf-8", "surrogateescape")) if value and key in _PATHS else value
+        key: _each_path(value, lambda path: os.fsdecode(str(path).encode("utf-8", "surrogateescape")))
+        if key in _PATHS
+        else value
         for key, value in (values or {}).items()
     }
 
@@ -70,6 +75,33 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
+def _with_lists(arguments: list[str]) -> list[str]:
+    """``--source A B`` and ``--source A --source B`` give several, in the form in which the parser takes a list."""
+    given: dict[str, list[str]] = {"--source": [], "--target": []}
+    others, flag, place = list[str](), None, {}
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if name in given:
+            flag = None if equals else name
+            given[name] += [value] * bool(equals)
+            place[name] = len(others)
+        elif flag is not None and not argument.startswith("-"):
+            given[flag].append(argument)
+        else:
+            flag = None
+            others.append(argument)
+    for name, index in sorted(place.items(), key=lambda item: -item[1]):
+        paths = given[name]
+        others[index:index] = [name, *([json.dumps(paths, ensure_ascii=False)] if len(paths) > 1 else paths)]
+    return others
+
+
+def _each_path(given: Any, change: Callable[[Any], str]) -> Any:
+    """One path stays a string, as a config has always stored it."""
+    paths = [change(path) for path in as_list(given)]
+    return paths if len(paths) > 1 else paths[0] if paths else None
+
+
 def _append_once(config: Any, stored: Any) -> None:
     """A requeued job repeats its `+=` flags, whose items the stored lists already end with."""
     for key in _LISTS:
@@ -83,8 +115,19 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lightning-ctc fit", description="Adapt a timm model to unlabelled images.")
     add = parser.add_argument
     add("--config", action="config", help="A YAML file with any of these options.")
-    add("--source", type=str, help="Labelled images: class folders, a CSV or TSV file, or `path label` lines.")
-    add("--target", type=str, help="Unlabelled images: a flat or nested folder, or a list file.")
+    add(
+        "--source",
+        type=str | list[str],
+        help="Labelled images: class folders, a CSV or TSV file, or `path label` lines.",
+    )
+    add("--target", type=str | list[str], help="Unlabelled images: a flat or nested folder, or a list file.")
+    for domain in ("source", "target", "validation"):
+        add(
+            f"--{domain}_rows",
+            type=str | None,
+            metavar="COLUMN=VALUE",
+            help=f"The rows of the {domain}'s table to read.",
+        )
     add("--labelled_target", type=str | None, help="A few labelled target images, laid out like --source.")
     add("--output", type=str, help="The run's folder. It must be new or empty, unless --resume is given.")
     add("--resume", action="store_true", help="Continue the run in --output with its saved options, if there is one.")
@@ -108,6 +151,7 @@ def build_parser() -> ArgumentParser:
     add("--checkpoint_every", type=PositiveInt, default=50, help="Steps between checkpoints.")
     add("--seed", type=int, default=0)
     skipped = {"target", "batch_size", "task", "head", "forward", "labels", "labelled_target", "mask"}
+    skipped |= {"source_domain", "class_names"}
     parser.add_class_arguments(DomainAdaptation, "adaptation", skip=skipped, instantiate=False)
     parser.add_class_arguments(lightning.Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults({"trainer.log_every_n_steps": 10})

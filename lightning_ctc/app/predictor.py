@@ -39,6 +39,7 @@ class Predictor:
         device: str | torch.device | None = None,
         pixel_range: Sequence[float] | None = None,
         batch_size: int = 64,
+        target: str | None = None,
     ) -> "Predictor":
         """Load the ``--output`` folder of ``lightning-ctc fit``. Nothing is downloaded.
 
@@ -46,9 +47,10 @@ class Predictor:
             device: By default a GPU, if there is one.
             pixel_range: The values of black and white in pictures of over 8 bits; by default the run's own.
             batch_size: How many pictures are held in memory at once.
+            target: Of a run with several targets, the one whose model to load.
         """
         check_count(batch_size=batch_size)
-        model = load_model(Path(folder).expanduser(), device)
+        model = load_model(Path(folder).expanduser(), device, target=target)
         return cls(model, as_pixel_range(pixel_range) or model.hparams["pixel_range"], batch_size)
 
     def __call__(self, pictures: Picture | Iterable[Picture]) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_ctc.app.classes import as_number
+from lightning_ctc.app.classes import as_number, meaning
 from lightning_ctc.app.finder import Finder, has_image_extension
 from lightning_ctc.app.label_checks import check_labels, warn_of_slips
 from lightning_ctc.app.spreadsheet import unescape
@@ -19,6 +19,8 @@ _SEPARATORS = ",\t;"
 # These are matched against a column's name in lower case, without spaces or punctuation.
 _PATH_NAME = re.compile(r"(image|img|photo|picture)?(file)?(path|name|id|url)?|fname|idcode")
 _LABEL_NAME = re.compile(r"(label|class|category)(name|id|index|idx)?|labels|target|y|choice|species|breed|diagnosis")
+_SPLIT_NAME = re.compile(r"(data)?(split|set|subset|usage|partition|phase)(name|type)?")
+_HELD_OUT = re.compile(r"(id|ood|public|private)?(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|holdout)(set)?")
 _NO_LABEL_NAME = re.compile(r"|unnamed\d+|k?fold|split|set|subset|usage|index|id|confidence|score|width|height|notes?")
 
 
@@ -30,6 +32,10 @@ class Columns(NamedTuple):
     required: bool = True
     #: A sheet that a person is filling in with known classes: rows without a label are passed over.
     is_sheet: bool = False
+    #: ``COLUMN=VALUE``, or several values with commas between them: the rows to read.
+    rows: str | None = None
+    #: The option that chooses rows, for a table that is to be trained on.
+    rows_option: str | None = None
 
 
 @dataclass
@@ -76,12 +82,17 @@ def is_table(file: Path, first_line: str) -> bool:
     return is_header and (len(cells) > 1 or file.suffix.lower() in (".csv", ".tsv"))
 
 
+def is_split(name: str) -> bool:
+    return _plain(name) in ("train", "training") or _HELD_OUT.fullmatch(_plain(name)) is not None
+
+
 def read_table(
     file: Path, text: str, finder: Finder, columns: Columns, labelled: bool
 ) -> list[tuple[Path, str | None]]:
     table = _parse(file, text)
     if not table.rows:
         raise ValueError(f"{file} has a header and no rows. Export it again.")
+    _choose_rows(table, columns)
     if table.header[:3] == PREDICTIONS and not finder.has_root:
         _look_where_predict_ran(table, finder)
     path_column = table.named(columns.path, "--path_column", columns.required)
@@ -107,6 +118,32 @@ def read_table(
     if not columns.is_sheet:
         warn_of_slips(file, labels)
     return [(paths[line], label) for line, label in labels.items()]
+
+
+def _choose_rows(table: _Table, columns: Columns) -> None:
+    option = columns.rows_option or ""
+    if columns.rows is not None:
+        name, equals, wanted = columns.rows.partition("=")
+        if not equals:
+            raise ValueError(f"{option} must be COLUMN=VALUE, such as split=train, but got {columns.rows!r}.")
+        cells = table.column(table.named(name.strip(), option, True) or 0)
+        values = {meaning(value) for value in ([wanted] if wanted in cells.values() else wanted.split(","))}
+        if values - set(map(meaning, cells.values())):
+            raise ValueError(
+                f"{table.file}: {option} {columns.rows} names a value that no row has. They are"
+                f" {sorted(set(cells.values()))[:30]}."
+            )
+        table.rows = {line: row for line, row in table.rows.items() if meaning(cells[line]) in values}
+        return
+    for index in table.matching(_SPLIT_NAME, range(len(table.header))) if option else ():
+        found = sorted(set(table.column(index).values()))
+        # Splits may be numbered, and then any of them could be the test's.
+        is_held_out = any(_HELD_OUT.fullmatch(_plain(x)) or as_number(x) is not None for x in found)
+        if len(found) > 1 and is_held_out:
+            raise ValueError(
+                f"{table.file} holds several splits in its column {table.header[index]!r}: {found[:10]}. Choose the"
+                f" rows to read, with {option} {table.header[index]}=VALUE."
+            )
 
 
 def _parse(file: Path, text: str) -> _Table:

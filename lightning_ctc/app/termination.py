@@ -13,6 +13,8 @@ import lightning
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.multiprocessing import ProcessExitedException
 
+from lightning_ctc.distributed import any_rank
+
 TERMINATED = 128 + signal.SIGTERM
 
 
@@ -51,7 +53,7 @@ class SaveOnSigterm(lightning.Callback):
 
     def _save_if_asked(self, trainer: lightning.Trainer) -> None:
         # The ranks get the signal at different times, or only one gets it.
-        if not self._has_saved and trainer.strategy.reduce_boolean_decision(self._is_asked, all=False):
+        if not self._has_saved and any_rank(self._is_asked):
             self._save(trainer)
             self._has_saved = True
 

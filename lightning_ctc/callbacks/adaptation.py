@@ -1,19 +1,21 @@
 """The callback."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ctc._checks import check_count
 from lightning_ctc.callbacks import checkpoints
+from lightning_ctc.callbacks.adapted import AdaptedModel
 from lightning_ctc.callbacks.fit import Fit
+from lightning_ctc.callbacks.model_ref import ModelRef
 from lightning_ctc.callbacks.monitor import Monitor
 from lightning_ctc.callbacks.order import HookOrder
 from lightning_ctc.callbacks.results import Results
@@ -21,11 +23,13 @@ from lightning_ctc.callbacks.spawn import SpawnedState
 from lightning_ctc.callbacks.support import check_setup
 from lightning_ctc.capture.trace import Overrides
 from lightning_ctc.correction.explanation import OBSTACLES
+from lightning_ctc.correction.labels import rows_to_label
 from lightning_ctc.correction.prior import PriorCorrection
 from lightning_ctc.correction.unknown import UnknownState, unknown_score
-from lightning_ctc.data.stream import as_loader
+from lightning_ctc.data.targets import as_loaders
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import on_cpu
+from lightning_ctc.engine.checkpoint import RunState, correction_in, on_cpu, with_small_pools
+from lightning_ctc.engine.finished import for_one_target, labelled
 from lightning_ctc.engine.migrations import opened
 from lightning_ctc.engine.optimizer import OptimizerFactory
 from lightning_ctc.engine.options import Options
@@ -44,7 +48,7 @@ class DomainAdaptation(Monitor):
 
     Args:
         target: A DataLoader, or a Dataset with ``batch_size``; ``None`` is the datamodule's ``target_dataloader()``.
-            Labels in its batches are never used.
+            Labels in its batches are never used. A dict of them names several targets: see :meth:`for_target`.
         losses: ``None`` diagnoses the shift and acts on that; a list runs as it is, and gets the diagnosis and the
             correction; ``[]`` only watches.
         prior: ``"auto"``, ``"mmd"``, ``"bbse"``, ``"rlls"``, ``"mlls"``, an estimator, the known class shares, or
@@ -69,6 +73,9 @@ class DomainAdaptation(Monitor):
             through your own loss on every step. They need not be a random sample.
         unknown_classes: Whether the target may hold classes that the source lacks. Rows that seem to are left out of
             the losses and the prior.
+        source_domain: ``source_domain(source_batch)`` names each row's source, where one loader holds several. It gets
+            the batch as the loader gives it. Sources with a loader each are told apart without it.
+        class_names: For the report, the plots and wandb. By default the source dataset's ``classes``.
     """
 
     #: The default recipe's numbers. It is for benchmarks, and is not public.
@@ -76,7 +83,7 @@ class DomainAdaptation(Monitor):
 
     def __init__(
         self,
-        target: DataLoader[Any] | Dataset[Any] | None = None,
+        target: DataLoader[Any] | Dataset[Any] | Mapping[str, DataLoader[Any] | Dataset[Any]] | None = None,
         *,
         losses: Sequence[AdaptationLoss] | None = None,
         prior: Sequence[float] | str | PriorEstimator | Tensor | None = "auto",
@@ -93,24 +100,43 @@ class DomainAdaptation(Monitor):
         mask: Callable[[Any], Tensor] | None = None,
         labelled_target: DataLoader[Any] | None = None,
         unknown_classes: bool = False,
+        source_domain: Callable[[Any], Any] | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> None:
         check_count(batch_size=batch_size)
         overrides = Overrides(head, features, forward, labels, mask)
         self._options = Options(
-            losses, prior, reweight, batch_norm, task, overrides, optimizer, seed, labelled_target, unknown_classes
+            losses,
+            prior,
+            reweight,
+            batch_norm,
+            task,
+            overrides,
+            optimizer,
+            seed,
+            labelled_target,
+            unknown_classes,
+            source_domain,
         )
-        self._target = None if target is None else as_loader(target, batch_size)
+        self._target = None if target is None else as_loaders(target, batch_size)
+        self._options.check_targets(self._target or ())
+        self._model = ModelRef()
         self._batch_size = batch_size
         self._results, self._spawned, self._order = Results(), SpawnedState(), HookOrder()
         self._was_loaded = False
         self._announced: object = None
-        super().__init__(self._results)
+        super().__init__(self._results, class_names)
 
     @property
     def source_prior(self) -> Tensor | None:
         """The class shares of the source rows seen in training, on the CPU; ``None`` before the first step."""
         priors = self._priors()
         return None if priors is None else priors.source.clone()
+
+    @property
+    def source_priors(self) -> dict[str, Tensor]:
+        """With several sources, each one's class shares by its name, once the model is saved or final."""
+        return {} if self._collected().state() is None else self._results.facts().source_priors
 
     @property
     def target_prior(self) -> Tensor | None:
@@ -160,13 +186,47 @@ class DomainAdaptation(Monitor):
         """
         return self._collected().adjust_logits(logits)
 
+    def rows_to_label(self, n: int = 20) -> list[int]:
+        """After ``fit``: up to ``n`` indices into the target's dataset, of rows that have no label yet.
+
+        They are spread evenly over the model's predictions. Label them all, and pass them to :meth:`add_labels`.
+        """
+        return rows_to_label(correction_in(self._finished(for_labels=True)), n)
+
+    def add_labels(self, labels: Mapping[Any, Any], *, model: nn.Module | None = None) -> None:
+        """Settle the correction, the model's calibration and the prior by ``{row: class index}``, with no training.
+
+        The model that ``fit`` left changes in place, so save it again. Labels from earlier calls still count.
+
+        Args:
+            model: The fitted model, where it trained in another process.
+        """
+        state, model = self._finished(for_labels=True), self._model.resolve(model)
+        self._results.saved = labelled(state, model, labels, self.config)
+        if (obstacle := getattr(self._results.correction(), "obstacle", None)) is not None:
+            rank_zero_warn(OBSTACLES[obstacle])
+
+    def for_target(self, name: str, *, model: nn.Module | None = None) -> AdaptedModel:
+        """After a ``fit`` on several targets: a copy of the model that is corrected for this one, with its results.
+
+        The model that ``fit`` leaves, and each checkpoint's ``state_dict``, is corrected for none of them.
+
+        Args:
+            model: The fitted model, where it trained in another process.
+        """
+        state, shipped = for_one_target(self._finished(), self._model.resolve(model), name)
+        callback = DomainAdaptation()
+        callback.config = self.config
+        callback.load_state_dict({**state, **self._reporter.state_dict()})
+        return AdaptedModel(shipped, callback)
+
     @property
     def state_key(self) -> str:
         return "DomainAdaptation"
 
     def state_dict(self) -> dict[str, Any]:
         state = self._collected().state()
-        return {} if state is None else {**on_cpu(state), **self._reporter.state_dict()}
+        return {} if state is None else {**on_cpu(with_small_pools(state)), **self._reporter.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict:
@@ -179,6 +239,7 @@ class DomainAdaptation(Monitor):
                 self._start(fit.trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._model.model = pl_module
         if stage == "fit":
             check_setup(trainer, pl_module, has_target=self._target is not None)
             self._results.close(failed=True)
@@ -257,8 +318,8 @@ class DomainAdaptation(Monitor):
             has_trained = self._results.fit is not None
             self._ship_once_more()
             self._close(trainer, failed=False)
-            if has_trained:
-                self._spawned.send(trainer, self.state_dict())
+            if has_trained and (saved := self._results.saved) is not None:
+                self._spawned.send(trainer, {**saved, **self._reporter.state_dict()})
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._was_loaded = False
@@ -294,6 +355,14 @@ class DomainAdaptation(Monitor):
         if (found := self.diagnosis) is not None:
             rank_zero_info(f"DomainAdaptation: {found.reason}")
         self._reporter.log_config(trainer)
+
+    def _finished(self, *, for_labels: bool = False) -> RunState:
+        state = self._collected().saved
+        if state is None or self._results.fit is not None:
+            raise RuntimeError("This needs a finished fit. Let `fit` end, or load a checkpoint's state.")
+        if for_labels and state.get("targets"):
+            raise RuntimeError("Each of several targets has its own rows. Label those of `for_target(name)`.")
+        return state
 
     def _unknown(self) -> UnknownState | None:
         correction = self._collected().correction()

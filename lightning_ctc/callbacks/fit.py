@@ -8,7 +8,6 @@ from typing import Any, cast
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_ctc._batches import find_labels
 from lightning_ctc._isolation import derive_seed
@@ -20,8 +19,9 @@ from lightning_ctc.capture.patches import Patches
 from lightning_ctc.capture.recording import FUNCTION
 from lightning_ctc.capture.tracing import no_head_error
 from lightning_ctc.capture.validation import ValidationTap
+from lightning_ctc.data.lookahead import with_lookahead
 from lightning_ctc.data.signature import is_another
-from lightning_ctc.data.stream import TargetStream, as_loader
+from lightning_ctc.data.targets import Loaders, Targets, as_loaders
 from lightning_ctc.distributed import gather_objects
 from lightning_ctc.engine import checkpoint
 from lightning_ctc.engine.checkpoint import RunState
@@ -40,7 +40,7 @@ class Fit:
     def __init__(
         self,
         options: Options,
-        target: DataLoader[Any] | None,
+        target: Loaders | None,
         batch_size: int | None,
         callback: Any,
         trainer: Any,
@@ -57,12 +57,12 @@ class Fit:
 
         seed = torch.initial_seed() if options.seed is None else options.seed
         seed = trainer.strategy.broadcast(derive_seed(seed)) if saved is None else saved["seed"]
-        loader, saved = self._load_target(), checkpoint.on_cpu(saved)
-        if saved and saved["signature"] and gather_objects(is_another(saved["signature"], loader, seed))[0]:
+        loaders, saved = self._load_target(), checkpoint.on_cpu(saved)
+        options.check_targets(loaders)
+        if saved and gather_objects(_are_others(checkpoint.target_states(saved), loaders, seed))[0]:
             rank_zero_info("DomainAdaptation: this is not the checkpoint's target, so it is diagnosed anew.")
             saved = checkpoint.for_another_target(saved)
         self._origin = None if saved is None else saved["origin"]
-        start = (0, 0) if saved is None else saved["target_position"]
         self._convert = trainer.precision_plugin.convert_input
         loop = Loop(
             hooks=loop_hooks(trainer, model, self._convert),
@@ -73,9 +73,8 @@ class Fit:
             returns_loss=model.automatic_optimization,
             monitors_target=monitors_scores(trainer),
         )
-        self.run = Run(
-            options, model, loop, TargetStream(loader, seed, trainer.global_rank, trainer.world_size, start), saved
-        )
+        targets = Targets(loaders, seed, trainer.global_rank, trainer.world_size, checkpoint.target_states(saved))
+        self.run = Run(options, model, loop, targets, saved)
         self.saver = Saver(self.run, trainer, saved)
         # No hook sees a batch before the transfer hooks change it. This is the last call that does.
         self._lasting.set(trainer.precision_plugin, "convert_input", self._receive)
@@ -83,8 +82,7 @@ class Fit:
     def begin_epoch(self) -> None:
         """A target from the datamodule is reloaded whenever Lightning reloads the source."""
         if self._target is None and self._loaded_with != self._source_loads():
-            self.run.stream = self.run.stream.continued_on(self._load_target())
-            self.run.sign_target()
+            self.run.targets.reload(self._load_target())
 
     def begin_batch(self, batch_idx: int) -> None:
         """Wrap the coming ``training_step``."""
@@ -137,7 +135,8 @@ class Fit:
         if self.run.learner is None:
             return None
         self.run.check()
-        return cast(RunState, self.run.state_dict() | self.saver.state_dict() | {"origin": self._origin})
+        shared = self.run.state_dict() | self.saver.state_dict() | {"origin": self._origin}
+        return cast(RunState, checkpoint.with_targets(shared, self.run.target_states(), self.saver.target_states()))
 
     def close(self) -> None:
         self._patches.undo()
@@ -201,10 +200,11 @@ class Fit:
         may_search = trace is None or not trace.withheld or trace.label_entry
         return find_labels(batch) if found is None and may_search else found
 
-    def _load_target(self) -> DataLoader[Any]:
+    def _load_target(self) -> Loaders:
         self._loaded_with = self._source_loads()
         owner = self.trainer.datamodule or self._model
-        return as_loader(owner.target_dataloader(), self._batch_size) if self._target is None else self._target
+        given = as_loaders(owner.target_dataloader(), self._batch_size) if self._target is None else self._target
+        return {name: with_lookahead(loader) for name, loader in given.items()}
 
     def _load_validation(self) -> Any:
         """Not ``trainer.val_dataloaders``, which may be unset yet, or be those of an earlier ``validate``."""
@@ -226,3 +226,9 @@ class Fit:
                     f"{type(callback).__name__} will not prune the weight of the head {self.run.head!r}: that would"
                     " undo the projection which `components=` folds into it."
                 )
+
+
+def _are_others(saved: Mapping[str, Any], loaders: Loaders, seed: int) -> bool:
+    if saved.keys() != loaders.keys():
+        return True
+    return any(own["signature"] and is_another(own["signature"], loaders[name], seed) for name, own in saved.items())

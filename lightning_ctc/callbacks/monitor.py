@@ -12,15 +12,15 @@ from lightning_ctc.reporting.summary import Summary
 class Monitor(Callback):
     """Logs terms and label-free scores, and makes the plots."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._reporter = Reporter(subject)
+    def __init__(self, subject: Subject, class_names: Sequence[str] | None = None) -> None:
+        self._reporter = Reporter(subject, class_names)
 
     def write_report(self, path: str | os.PathLike[str], *, class_names: Sequence[str] | None = None) -> None:
         """Write one self-contained HTML file with the run's plots and warnings. This needs the ``plot`` extra.
 
         Args:
             path: The file; its folder is created.
-            class_names: By default the source dataset's ``classes``, or else the class indices.
+            class_names: By default the callback's, or the source dataset's ``classes``, or else the class indices.
         """
         self._current_reporter().write_report(path, class_names)
 

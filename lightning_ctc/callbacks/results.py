@@ -9,6 +9,7 @@ from lightning_ctc.correction.prior import PriorCorrection
 from lightning_ctc.correction.value import Correction
 from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.engine.checkpoint import RunState, correction_in, diagnosis_in, on_cpu
+from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.priors.running import Priors
 from lightning_ctc.reporting.summary import Facts
 from lightning_ctc.tasks import restore_task
@@ -55,13 +56,22 @@ class Results:
         """While the model trains, that of the latest save."""
         state, latest = self.state(), self.fit and self.fit.saver.shipping.latest
         found = latest.correction if latest else self.correction()
-        if state is None or found is None or not restore_task(state["task"]).has_logits:
+        if state is None or found is None or state.get("targets") or not restore_task(state["task"]).has_logits:
             return None
         priors, diagnosis = Priors(**state["priors"]), latest.diagnosis if latest else diagnosis_in(state)
         if found.estimate.prior is not None:
             priors = priors._replace(target=found.estimate.prior, interval=found.estimate.interval)
         target = priors.source if priors.target is None else priors.target
         return PriorCorrection(priors.source, target, priors.interval, diagnosis=diagnosis, _fitted=found)
+
+    def targets(self) -> dict[str, "Results"]:
+        """With several, each one's own results."""
+        state: Any = self.state() or {}
+        each = {}
+        for name, own in state.get("targets", {}).items():
+            each[name] = Results()
+            each[name].saved = state | own | {"targets": {}}
+        return each
 
     def facts(self) -> Facts:
         state = self.state()
@@ -85,16 +95,21 @@ class Results:
             has_source=state["has_source"],
             is_finished=state["is_finished"],
             pictures=state["pictures"],
+            source_priors={name: normalize(counts) for name, counts in state.get("source_counts", {}).items()},
+            edges=state["task"].get("edges"),
         )
 
     def adjust_logits(self, logits: Tensor) -> Tensor:
         state = self.state()
+        if state is not None and state.get("targets"):
+            raise RuntimeError("Each of several targets has its own prior. Use `for_target(name).adjust_logits`.")
         priors, task = (None, None) if state is None else (Priors(**state["priors"]), restore_task(state["task"]))
         if state is None or priors is None or priors.target is None or task is None or not task.has_logits:
             raise RuntimeError("There is no class prior to adjust to: fit a classifier first, and not with prior=None.")
         correction, recipe = correction_in(state) or Correction(), state["recipe"]
         is_sharpened = recipe["is_default"] and recipe["losses"] and task.has_one_class
         offsets = correction.estimate.offsets
-        if recipe["reweight"] or correction.shifts or (is_sharpened and offsets is None):
+        if correction.shifts or (offsets is None and (recipe["reweight"] or is_sharpened)):
             return logits
-        return task.adjusted(logits, task.bayes_offsets(priors.source, priors.target) if offsets is None else offsets)
+        offsets = task.bayes_offsets(priors.source, priors.target) if offsets is None else offsets
+        return correction.estimate.factor * task.adjusted(logits, offsets)

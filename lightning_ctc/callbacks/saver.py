@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_ctc.callbacks.progress import is_last_step
 from lightning_ctc.correction.value import Correction, Weights
+from lightning_ctc.data.targets import ONLY
 from lightning_ctc.diagnosis import Diagnosis
 from lightning_ctc.distributed import alone, gather_objects
 from lightning_ctc.engine.checkpoint import RunState, correction_in, diagnosis_in, stored_correction, stored_diagnosis
@@ -24,8 +25,7 @@ class Saver:
         self._is_last = self._is_interrupted = False
         #: Whether training is over, so that the model keeps its correction.
         self.has_ended = False
-        correction = saved and correction_in(saved)
-        latest = Shipped(correction, diagnosis_in(saved), saved["pictures"]) if saved and correction else None
+        latest = saved and _shipped_in(saved)
         self.shipping = Shipping(run.model, self._fit, run.options.config, latest, saved["replaced"] if saved else [])
         self.shipping.take_out()
 
@@ -40,8 +40,7 @@ class Saver:
             if not self.has_ended:
                 stack.callback(self.shipping.take_out)
                 stack.callback(setattr, self, "_is_last", False)
-            if self._run.learner is not None:
-                self._run.learner.count_now()
+            self._run.count_now()
             self.shipping.put_in(self._run.steps, is_final=self._is_last)
             yield partial(self.shipping.for_other_weights, step=self._run.steps, is_final=self._is_last)
 
@@ -72,12 +71,25 @@ class Saver:
     def state_dict(self) -> dict[str, Any]:
         """The part of a ``RunState`` that describes the model as it is now."""
         shipped = self._shipped()
-        return {
+        return self._described(shipped, ONLY) | {
             "is_finished": self._is_last,
-            "priors": self.priors()._asdict(),
-            "diagnosis": stored_diagnosis(self.diagnosis()),
-            "correction": stored_correction(None if shipped is None else shipped.correction),
             "replaced": self.shipping.replaced,
+            "fingerprint": self.shipping.fingerprint if self.shipping.replaced else None,
+        }
+
+    def target_states(self) -> dict[str, dict[str, Any]]:
+        shipped = self._shipped()
+        each = {name: shipped and shipped.targets.get(name) for name in self._run.targets.loaders}
+        return {name: {} if name == ONLY else self._described(own, name) for name, own in each.items()}
+
+    def _described(self, shipped: Shipped | None, name: str) -> dict[str, Any]:
+        correction = None if shipped is None else shipped.correction
+        return {
+            "priors": priors_of(self._run, correction)._asdict(),
+            "diagnosis": stored_diagnosis(
+                diagnosis_of(self._run, None, name) if shipped is None else shipped.diagnosis
+            ),
+            "correction": stored_correction(correction),
             "pictures": [] if shipped is None else shipped.pictures,
         }
 
@@ -101,3 +113,10 @@ class Saver:
             raise
         finally:
             self._trainer.state.stage = stage
+
+
+def _shipped_in(state: Any) -> Shipped | None:
+    if (correction := correction_in(state)) is None:
+        return None
+    each = {name: own for name, stored in state.get("targets", {}).items() if (own := _shipped_in(stored))}
+    return Shipped(correction, diagnosis_in(state), state["pictures"], each)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_ctc.capture.grids import read_grids, with_labels, with_mask
@@ -34,6 +35,21 @@ class Extractor:
             return with_labels(seen, site.logits(recording), self.trace.grid, call, labels)
         assert labels is not None
         return seen._replace(labels=one_a_row(labels, len(seen.features)))
+
+    def with_other_sources(self, seen: Seen, recording: Recording, site: Site) -> Seen:
+        """The rows of each further source follow the first's."""
+        parts = [seen]
+        for loss, head_calls, _ in self.trace.other_sources:
+            if loss < len(recording.losses) and max(head_calls) < len(recording.of_layer(site.head)):
+                other = site._replace(head_calls=head_calls, loss=None if site.loss is None else loss)
+                parts.append(self.labelled(recording, other, None, recording.losses[loss].labels.detach()))
+        if len(parts) == 1 or seen.labels is None:
+            return seen
+        if len({part.labels.shape[1:] for part in parts if part.labels is not None}) > 1:
+            raise ValueError(
+                "The sources' labels have different shapes. Give them all as classes, or all as probabilities."
+            )
+        return Seen(*(torch.cat([part[field] for part in parts]) for field in range(3)))  # type: ignore[misc]
 
     def masked(self, seen: Seen, mask: Tensor | None) -> Seen:
         if mask is not None and not mask.any():

@@ -1,5 +1,6 @@
 """What autograd's graph says of a step: which calls lead to a loss, and which rows to which."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,18 @@ class Upstream:
                 if not type(node).__name__.startswith(_LAYER_NODES):
                     pending.extend(node.next_functions)
         return wanted in edges
+
+
+def leaves(tensor: Tensor, stop: Sequence[Tensor]) -> list[Tensor]:
+    """The trained tensors that reach it other than through those in ``stop``, nearest first."""
+    pending: deque[Any] = deque([tensor.grad_fn])
+    seen, found = {None, *(x.grad_fn for x in stop)}, []
+    while pending:
+        if (node := pending.popleft()) not in seen:
+            seen.add(node)
+            found += [node.variable] if hasattr(node, "variable") else []
+            pending.extend(other for other, _ in node.next_functions)
+    return found
 
 
 def rows_fed(prediction: Tensor, calls: Sequence[LayerCall]) -> Tensor | None:

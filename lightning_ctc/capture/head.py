@@ -12,11 +12,12 @@ _LAYERS = (nn.Linear, _ConvNd)
 
 
 def candidates(model: nn.Module) -> list[str]:
-    """Linear and convolution layers, and any other module that is named like a head and holds no linear layer."""
+    """Linear and convolution layers, PEFT's wrappers of one, and any module named like a head that holds none."""
     return [
         name
         for name, module in model.named_modules()
         if isinstance(module, _LAYERS)
+        or isinstance(dict(module.named_children()).get("base_layer"), _LAYERS)
         or (
             name.rpartition(".")[2] in HEAD_NAMES
             and any(True for _ in module.parameters())

@@ -21,7 +21,7 @@ class Outputs(NamedTuple):
         features: The head's input. It has no columns unless it was asked for.
         logits: One column a class; a one-logit head has two.
         labels: One-hot or soft rows, or a multi-label task's labels. The target's have no columns.
-        samples: The index of the sample that each row comes from.
+        samples: The number of the sample that each row comes from.
     """
 
     features: Tensor
@@ -43,6 +43,10 @@ class Outputs(NamedTuple):
         check_label_values(labels, logits.shape[1])
         classes = memberships(labels, logits.shape[1]).float()
         return outputs._replace(labels=classes).only(classes.any(1))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Outputs"]) -> "Outputs":
+        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
     def only(self, rows: Tensor) -> "Outputs":
         return Outputs(*(column[rows] for column in self))

@@ -10,7 +10,7 @@ from lightning_ctc._batches import tensors
 from lightning_ctc.capture.graph import own_count, own_rows, plain, rows_fed
 from lightning_ctc.capture.recording import LayerCall, Recording
 from lightning_ctc.capture.trace import Site
-from lightning_ctc.functional._tensors import full_precision, no_autocast, normalize
+from lightning_ctc.functional._tensors import TINY, full_precision, no_autocast, normalize
 from lightning_ctc.tasks.base import Seen
 
 Features = str | Callable[[Any], Tensor] | None
@@ -19,7 +19,8 @@ Features = str | Callable[[Any], Tensor] | None
 def read_rows(recording: Recording, site: Site, features: Features, *, is_aligned: bool) -> Seen:
     """One row of features for each row of logits."""
     heads = site.layers(recording)
-    parts = [_features_of(head, recording, features) for head in heads]
+    prediction = None if site.loss is None else recording.losses[site.loss].prediction
+    parts = [_features_of(head, recording, features, prediction) for head in heads]
     if site.loss is None:
         return Seen(plain(parts[0]), plain(as_logit_rows(own_rows(heads[0], heads[0].output), site.head)))
     call = recording.losses[site.loss]
@@ -48,10 +49,12 @@ def feature_layer(head: LayerCall, recording: Recording, name: str) -> LayerCall
     return calls[max(0, len(calls) - later - 1)]
 
 
-def _features_of(head: LayerCall, recording: Recording, features: Features) -> Tensor:
+def _features_of(head: LayerCall, recording: Recording, features: Features, prediction: Tensor | None) -> Tensor:
     if isinstance(features, str):
         call = feature_layer(head, recording, features)
         rows = own_rows(call, _as_rows(call.output, None))
+    elif features is None and prediction is not None and prediction.requires_grad and _scores_tokens(head):
+        rows = _at_scored_tokens(head, prediction)
     else:
         rows = own_rows(head, _as_rows(head.input, features))
     if not isinstance(head.output, Tensor):
@@ -62,6 +65,32 @@ def _features_of(head: LayerCall, recording: Recording, features: Features) -> T
             " `features` must give one row a sample, from a layer that leads to the head."
         )
     return rows
+
+
+def _scores_tokens(head: LayerCall) -> bool:
+    pair = head.input, head.output
+    return (
+        all(isinstance(x, Tensor) and x.ndim == 3 for x in pair)
+        and pair[0].shape[:2] == pair[1].shape[:2]
+        and not is_flat(pair[0])
+    )
+
+
+def _at_scored_tokens(head: LayerCall, prediction: Tensor) -> Tensor:
+    """The head scores every token, and the step keeps some, as a decoder keeps the last. The gradient shows which."""
+    # Uneven, or a log-softmax would cancel it.
+    direction = (
+        torch.linspace(1, 2, prediction[0].numel(), device=prediction.device).square().view(prediction.shape[1:])
+    )
+    (gradient,) = torch.autograd.grad(
+        prediction,
+        head.output,
+        direction.to(prediction).expand_as(prediction),
+        retain_graph=True,
+        materialize_grads=True,
+    )
+    weights = normalize(full_precision(own_rows(head, gradient)).abs().sum(2) + TINY)
+    return (own_rows(head, head.input) * weights[:, :, None]).sum(1)
 
 
 def _as_rows(captured: Any, pool: Callable[[Any], Tensor] | None) -> Tensor:

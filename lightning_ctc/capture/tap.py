@@ -28,6 +28,7 @@ from lightning_ctc.capture.target_batches import Maker, TargetBatches
 from lightning_ctc.capture.target_pass import PASS_FORWARD, LoopHooks, RefusedError, TargetPasses
 from lightning_ctc.capture.trace import Overrides, Site, Trace, describe, locate
 from lightning_ctc.capture.tracing import FirstStep, no_labels_error
+from lightning_ctc.distributed import gather_objects, world_size
 from lightning_ctc.tasks.base import Seen
 
 #: The step is traced again after this many batches, and at every doubling: a warm-up may end, and a margin begin.
@@ -66,6 +67,8 @@ class Tap:
         self.trace: Trace | None = None
         #: Why the last loss that could not be followed was not.
         self.objection: ValueError | None = None
+        #: Why this rank could not join the domains in this step.
+        self.obstacle: str | None = None
         self.statistics = RunningStatistics(model)
         self._loop, self._hooks = loop, Hooks()
         self._replay: Replay | None = None
@@ -104,6 +107,14 @@ class Tap:
         self._traces_again |= policy == "joint" != self.policy
         self.policy = policy
 
+    def keep_apart(self) -> None:
+        """Fall back to separate batches. With several ranks, all must call it after the same step."""
+        self.policy, obstacle, self.obstacle = "target", self.obstacle or "another rank cannot join them", None
+        rank_zero_warn(
+            f"The two domains cannot share one batch, because {obstacle}. DomainAdaptation fell back to"
+            f" batch_norm='target': {POLICIES['target']}."
+        )
+
     def will_trace(self, batches_done: int) -> bool:
         is_due = batches_done >= FIRST_RECHECK and batches_done.bit_count() == 1
         return self.trace is None or is_due or self._traces_again
@@ -124,7 +135,7 @@ class Tap:
         """A source batch's labels, if the step uses them as they lie there."""
         if self.overrides.labels is not None or self._replay is None:
             return self._given_labels(batch)
-        return self._replay.extractor.trace.labels_in(batch)
+        return self._replay.extractor.trace.all_labels_in(batch)
 
     def inputs(self) -> tuple[Any, Any]:
         """After :meth:`domains`: the source's batch and the target's, on the device."""
@@ -183,19 +194,17 @@ class Tap:
 
         extractor = Extractor(self.model, self.overrides, trace)
         source = self._source(extractor, site, loss)
-        obstacle = self._obstacle_to_joining(site)
-        self.policy = self.policy if obstacle is None else "target"
+        self.obstacle = self._obstacle_to_joining(site)
+        is_apart = self.obstacle is not None
+        # On other steps the ranks hear of it only with the rows, which spares a collective.
+        if all(gather_objects(is_apart)) if modules is not None else is_apart and world_size() == 1:
+            self.keep_apart()
         if modules is not None:
             self._batches.learn(trace, modules.provenance, site)
             # Every other layer's output would stay in memory beside the target's pass.
             self._hooks.wanted = self.overrides.layers(trace.layers)
             own.recording.layers = [x for x in own.recording.layers if x.name in (*self._hooks.wanted, FUNCTION)]
         target = extractor.masked(self._target(extractor, site), self._batches.target_mask(self.overrides.mask, trace))
-        if obstacle is not None:
-            rank_zero_warn(
-                f"The two domains cannot share one batch, because {obstacle}. DomainAdaptation fell back to"
-                f" batch_norm='target': {POLICIES['target']}."
-            )
         if modules is not None:
             self._adopt(extractor, site, modules, source, target)
         self._hooks.remove()
@@ -217,10 +226,6 @@ class Tap:
         self._after = before
         loss = result.get("loss") if isinstance(result, Mapping) else result
         return loss if isinstance(loss, Tensor) else None
-
-    def mixes_rows(self, labels: Tensor | None) -> bool:
-        """Whether the step made these soft labels out of the loader's classes, as mixup does."""
-        return self.trace is not None and self.trace.hard_labels and labels is not None and labels.ndim == 2
 
     def weigh_rows(self, weights_of: Callable[[Tensor], Tensor]) -> None:
         """After :meth:`domains`: weight each row of the user's own loss by ``weights_of(labels)``."""
@@ -324,6 +329,7 @@ class Tap:
         source = extractor.labelled(own.recording, site, call, labels)
         assert source.labels is not None
         own.found = site, loss, source.labels
+        source = extractor.with_other_sources(source, own.recording, site)
         if self._modules is not None:
             # A step may flatten its tokens into rows before the head.
             padding = attention_mask(self._batches.source)
@@ -333,12 +339,14 @@ class Tap:
 
     def _target(self, extractor: Extractor, site: Site) -> Seen:
         own = self._source_pass
-        if self.is_joint and own.shortcut is not None and self.trains_on_target:
+        if self.is_joint and own.shortcut is not None and self.trains_on_target and self.obstacle is None:
             known = own.shortcut.recording(own.recording, site, list(self._joiner.shares.values()))
             if known is not None:
                 return extractor.read(known, site)
         if self.is_joint:
-            target = self._run_target(extractor, site, None, self._joiner.target_gate, [])
+            # The other ranks may have joined theirs, and a SyncBatchNorm in training mode would wait for them.
+            in_eval = [] if self.obstacle is None else self.statistics.layers
+            target = self._run_target(extractor, site, None, self._joiner.target_gate, in_eval)
         else:
             kept = self.statistics.save() if self._has_source else self._before
             in_eval = [] if self.trains_on_target else noisy_layers(self.model)
@@ -346,7 +354,7 @@ class Tap:
             self.statistics.restore(kept)
             # Activation checkpointing will run the target's pass again.
             self._after = kept if self.trains_on_target else []
-        return target if self.trains_on_target else target.detached()
+        return target if self.trains_on_target and self.obstacle is None else target.detached()
 
     def _run_target(
         self, extractor: Extractor, site: Site, batch: Maker | None, gate: Gate, in_eval: list[nn.Module]
@@ -367,6 +375,8 @@ class Tap:
         if self.overrides.forward is None:
             run = partial(self._run_target, extractor, site, gate=unchanged, in_eval=self.statistics.layers)
             self._batches.check_unfollowed(trace, modules.provenance, run)
+        if trace.logits_from_loss and source.logits.ndim == 2:
+            trace.training_offsets = modules.training_offsets(source.logits)
         opaque, self._hooks.quiet = self._hooks.quiet, modules.quiet_modules(trace, site, own.recording)
         self.trace, self.normalizes_vectors = trace, modules.normalizes_vectors
         self._replay = Replay(

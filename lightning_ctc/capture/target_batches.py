@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ctc._batches import Path, cloned, describe, entries, map_entries, spelled
+from lightning_ctc._batches import Path, cloned, describe, entries, map_entries, spelled, tensors
 from lightning_ctc.capture.graph import plain
 from lightning_ctc.capture.masks import Mask, source_mask, target_mask
 from lightning_ctc.capture.provenance import Provenance
@@ -28,7 +28,7 @@ class TargetBatches:
         self._passes = passes
         self._kept_labels: Tensor | None = None
         self.source: Any = None
-        self._target: Any = None
+        self.target: Any = None
         self._laid: dict[frozenset[Path], LaidOut] = {}
         self._made: dict[frozenset[Path], Any] = {}
 
@@ -36,31 +36,37 @@ class TargetBatches:
         # Placeholders are made from these later, when a hook or the step may have changed the originals in place.
         inputs = () if trace is None else trace.inputs
         self.source = map_entries(source, lambda path, entry: entry if path in inputs else cloned(entry))
-        self._target, self._is_first, self._made, self._laid = target, trace is None, {}, {}
+        self.target, self._is_first, self._made, self._laid = target, trace is None, {}, {}
 
     def end_step(self) -> None:
-        self.source, self._target, self._made, self._laid = None, None, {}, {}
+        self.source, self.target, self._made, self._laid = None, None, {}, {}
 
     def of(self, *, source: Any = None, target: Any = None) -> "TargetBatches":
         """A copy that outlasts the step, with either batch replaced."""
         other = copy.copy(self)
-        other.begin_step(self.source if source is None else source, self._target if target is None else target, None)
+        other.begin_step(self.source if source is None else source, self.target if target is None else target, None)
         return other
 
     def as_it_came(self) -> Any:
-        return self._passes.transfer(cloned(self._target) if self._is_first else self._target)
+        return self._passes.transfer(cloned(self.target) if self._is_first else self.target)
 
     def source_mask(self, given: Mask, trace: Trace) -> Tensor | None:
-        return source_mask(given, self.source, self._target, trace.withheld) if trace.is_masked else None
+        return source_mask(given, self.source, self.target, trace.withheld) if trace.is_masked else None
 
     def target_mask(self, given: Mask, trace: Trace) -> Tensor | None:
-        return target_mask(given, self.source, self._target) if trace.is_masked else None
+        return target_mask(given, self.source, self.target) if trace.is_masked else None
 
     def main_input(self, trace: Trace) -> Tensor | None:
         """The largest, as its loader gave it."""
         batch = self._laid_out(trace.withheld)[0]
         inputs = [x for path, x in entries(batch) if path in trace.inputs and isinstance(x, Tensor)]
         return max(map(plain, inputs), key=Tensor.numel, default=None)
+
+    def differ(self) -> bool:
+        """False where the target may hold the very rows that the source does."""
+        own, other = ([plain(x) for x in tensors(batch)] for batch in (self.source, self.target))
+        largest = max(other, key=Tensor.numel, default=None)
+        return largest is None or not any(x.shape == largest.shape and x.to(largest).equal(largest) for x in own)
 
     def on_device(self) -> list[Any]:
         """The target's batches that this step's passes were given."""
@@ -116,7 +122,7 @@ class TargetBatches:
     def refusal(self, error: BaseException | None, trace: Trace) -> ValueError:
         lacking = self._laid_out(frozenset())[1] - trace.withheld
         return ValueError(
-            f"The step refused the target batch, of shape {describe(self._target)}; the source's is"
+            f"The step refused the target batch, of shape {describe(self.target)}; the source's is"
             f" {describe(self.source)}.{f' The target lacks {spelled(lacking)}.' if lacking else ''} Give the target"
             f" the source's transforms and layout, or pass {PASS_FORWARD}. It said: {error}"
         )
@@ -146,7 +152,7 @@ class TargetBatches:
                 return entry.where(torch.isin(entry, kept.to(entry)), kept[0].to(entry)) if is_labels else entry
 
             source = map_entries(source, only_kept)
-        return lay_out(source, self._target, withheld)
+        return lay_out(source, self.target, withheld)
 
 
 def _lacking_error(paths: Collection[Path]) -> ValueError:

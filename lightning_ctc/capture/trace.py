@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_ctc._batches import Path, children
@@ -67,6 +68,9 @@ class Trace:
         has_sigmoid: Whether the loss function treats each logit by itself.
         is_unbranched: Whether the step reads no input's values in Python, and so cannot branch on them.
         is_masked: Whether only some rows or positions count.
+        other_sources: For each further source with a loss call of its own: that call's number, the numbers of the
+            head's calls that feed it, and where the batch holds its labels.
+        training_offsets: What the step adds to the model's logits for its loss alone, such as the source's log prior.
     """
 
     head: str
@@ -84,15 +88,26 @@ class Trace:
     has_sigmoid: bool = False
     is_unbranched: bool = False
     is_masked: bool = False
+    other_sources: tuple[tuple[int, tuple[int, ...], Path | None], ...] = ()
+    training_offsets: Tensor | None = None
 
     @property
     def layers(self) -> list[str | None]:
         return [self.head, None if self.grid is None else self.grid.layer]
 
     def labels_in(self, batch: Any) -> Tensor | None:
-        for key in self.label_entry or ():
-            batch = (children(batch) or {}).get(key)
-        return batch if self.label_entry is not None and isinstance(batch, Tensor) else None
+        return _entry(batch, self.label_entry)
+
+    def all_labels_in(self, batch: Any) -> Tensor | None:
+        """Those of every source."""
+        found = [_entry(batch, path) for path in (self.label_entry, *(path for _, _, path in self.other_sources))]
+        return found[0] if len(found) == 1 else None if any(x is None for x in found) else torch.cat(found)  # type: ignore[arg-type]
+
+
+def _entry(batch: Any, path: Path | None) -> Tensor | None:
+    for key in path or ():
+        batch = (children(batch) or {}).get(key)
+    return batch if path is not None and isinstance(batch, Tensor) else None
 
 
 class Site(NamedTuple):

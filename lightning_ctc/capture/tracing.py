@@ -175,6 +175,20 @@ class FirstStep:
         trace.label_entry = next(
             (path for path, entry in self._entries(labels).items() if _same_values(entry, call.labels)), None
         )
+        used = labels | self._of([head.input for head in heads])
+        for other in calls[1:]:
+            own, inputs = self._of(other.labels), self._of([head.input for head in heads_of(other)])
+            if (
+                own
+                and inputs
+                and used.isdisjoint(own | inputs)
+                and _are_siblings(labels, own)
+                and len(heads_of(other)) == 1
+            ):
+                used |= own | inputs
+                number = next(i for i, x in enumerate(self.recording.of_layer(trace.head)) if x is heads_of(other)[0])
+                entry = next((path for path, x in self._entries(own).items() if _same_values(x, other.labels)), None)
+                trace.other_sources += ((losses.index(other), (number,), entry),)
         has_margin = bool(labels & self._of(call.prediction))
         needs_head = has_margin or self.overrides.forward is not None
         trace.logits_from_loss = not needs_head and (not trace.is_aligned or call.criterion.as_logits is not None)
@@ -273,6 +287,11 @@ def labels_reach_head_error(labels: Any, head: str) -> ValueError:
         f"The labels, {spelled(labels)}, reach the output of the head {head!r}, as with a margin head or an"
         f" adversarial example, and the target has none. Pass {PASS_FORWARD} without labels."
     )
+
+
+def _are_siblings(first: Origins, second: Origins) -> bool:
+    """Whether they lie in the same place of two parts of the batch, as two loaders' labels do."""
+    return any(len(a) == len(b) > 1 and a[-1] == b[-1] for a in first for b in second)
 
 
 def _flattens_labels(call: LossCall, head: LayerCall) -> bool:

@@ -1,11 +1,13 @@
 """Importance-weighted accuracy, read from the user's own validation steps."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_ctc.capture.graph import plain
 from lightning_ctc.capture.hooks import Hooks
+from lightning_ctc.distributed import gather_objects
 from lightning_ctc.metrics.weighted_accuracy import ImportanceWeightedAccuracy
 
 
@@ -29,4 +31,10 @@ class ValidationTap:
                 self._metric.update(logits.reshape(len(logits), -1), plain(labels))
 
     def score(self) -> Tensor | None:
-        return self._metric.compute() if self._metric.update_called else None
+        """Every rank must call it, since the metric sums over them."""
+        if not any(gather_objects(self._metric.update_called)):
+            return None
+        with warnings.catch_warnings():
+            # That this rank has had no batch.
+            warnings.simplefilter("ignore", UserWarning)
+            return self._metric.compute()

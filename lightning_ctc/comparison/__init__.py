@@ -1,4 +1,4 @@
-"""Which of two classifiers is more accurate on a target, from a few labels."""
+"""Which of two models is better on a target, from a few labels."""
 
 from lightning_ctc.comparison.comparing import compare
 from lightning_ctc.comparison.result import Comparison

@@ -36,6 +36,7 @@ def estimate_classes(
     config: Config,
     *,
     is_adapted: bool = False,
+    shipped: Tensor | None = None,
 ) -> Estimate:
     """Estimate the target's prior, unless it is known, and find the offsets that suit it.
 
@@ -44,6 +45,7 @@ def estimate_classes(
         source_counts: The number of source rows of each class.
         prior: The known prior, or a named estimator. With ``None`` it is EM on the calibrated probabilities.
         is_adapted: Whether the model trained on the target, and so has taken on its balance.
+        shipped: The target's logits under the model that gets the offsets, if that is another.
     """
     source_prior = normalize(source_counts + 0.5)
     factor, centring = 1.0, torch.zeros_like(source_prior)
@@ -76,8 +78,13 @@ def estimate_classes(
     if is_adapted:
         return Estimate(found, interval)
     # A class that drifts toward another looks just like a change of balance, so under a shift this is a gamble.
-    wanted = (centring + move) / factor
-    offsets = wanted if is_balance else limited_offsets(target.logits, wanted, config.most_changed)
+    trust = source_counts / (source_counts + config.doubted_rows)
+    wanted = (centring + trust * move) / factor
+    offsets = (
+        wanted
+        if is_balance
+        else limited_offsets(target.logits if shipped is None else shipped, wanted, config.most_changed)
+    )
     return Estimate(found, interval, offsets, is_limited=not offsets.equal(wanted))
 
 
@@ -88,7 +95,9 @@ def _toward_known_prior(logits: Tensor, prior: Tensor) -> Tensor:
     return matching_offsets(logits, wanted, multilabel=False, by_count=False)
 
 
-def named_estimate(estimator: PriorEstimator, source: Outputs, target: Outputs) -> tuple[Tensor, Tensor]:
+def named_estimate(
+    estimator: PriorEstimator, source: Outputs, target: Outputs, *, reads_logits: bool = True
+) -> tuple[Tensor, Tensor]:
     """A fresh copy's estimate, shrunk toward the source's prior where it is uncertain, and its interval."""
     fresh = copy.deepcopy(estimator).to("cpu")
     fresh.reset()
@@ -96,7 +105,8 @@ def named_estimate(estimator: PriorEstimator, source: Outputs, target: Outputs) 
     updates = min(math.ceil(max(sizes) / ROWS_AN_UPDATE), *sizes)
     for start in range(updates):
         own, other = (x.only(torch.arange(start, len(x.logits), updates)) for x in (source, target))
-        fresh.update(Domain(*own[:3]), Domain(*other[:2]))
+        logits = (own.logits, other.logits) if reads_logits else (None, None)
+        fresh.update(Domain(own.features, logits[0], own.labels), Domain(other.features, logits[1]))
     raw, margin = solve_locally(fresh)
     found = shrink(raw, normalize(fresh.class_rows), margin)
     return found, interval_around(found, margin)

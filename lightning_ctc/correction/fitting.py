@@ -13,12 +13,15 @@ from lightning_ctc.capture.outputs import Outputs
 from lightning_ctc.capture.reader import Reader
 from lightning_ctc.capture.replay import Replay
 from lightning_ctc.correction import unknown
-from lightning_ctc.correction.bias import bias_shifts
+from lightning_ctc.correction.carrier import find_carrier, weight_shifts
 from lightning_ctc.correction.classes import estimate_classes
 from lightning_ctc.correction.dense import balance_alone, estimate_dense
+from lightning_ctc.correction.labels import pool_of
+from lightning_ctc.correction.regression import estimate_values
 from lightning_ctc.correction.statistics import target_statistics
 from lightning_ctc.correction.value import Correction, Estimate, tensors_of, uncorrected, write
 from lightning_ctc.distributed import gather_objects
+from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.policy.config import Config
 from lightning_ctc.policy.diagnosis import Evidence
 from lightning_ctc.priors.base import PriorEstimator
@@ -37,6 +40,7 @@ class Request:
         is_adapted: Whether the model has trained toward the target's balance.
         norms: The BatchNorm layers that train, by name.
         normalizes: When they take the target's statistics. ``"to estimate"`` keeps those out of the model.
+        rescales: Whether a regression's outputs get the source's mean and spread.
         rows: How many target rows to read.
     """
 
@@ -51,19 +55,27 @@ class Request:
     normalizes: Literal["always", "under a shift", "to estimate", "never"]
     has_source: bool
     unknown_classes: bool
+    rescales: bool
     rows: int
 
 
 def fit_correction(request: Request, reader: Reader, replay: Replay, config: Config) -> tuple[Correction, Evidence]:
     """Also gives the evidence, which a dense task gets only here. The model is left as it was."""
-    fit = _fit_classes if request.task.has_one_class or not request.task.has_logits else _fit_dense
-    # Ranks on unlike hardware may round differently.
-    correction, evidence = gather_objects(fit(request, reader, replay.extractor.model, config))[0]
-    offsets = correction.estimate.offsets
-    if not request.changes_bias or offsets is None or not offsets.any():
+    fit = _fit_classes if request.task.has_one_class else _fit_dense if request.task.has_logits else _fit_values
+    own, evidence = fit(request, reader, replay.extractor.model, config)
+    # Ranks on unlike hardware may round differently. The pool is large, and every rank has the same.
+    correction, evidence = gather_objects((dataclasses.replace(own, pool=None), evidence))[0]
+    task, offsets = request.task, correction.estimate.offsets
+    offsets = offsets if request.changes_bias and offsets is not None and offsets.any() else None
+    if offsets is None and own.pool is None:
         return correction, evidence
-    shifts = bias_shifts(replay, offsets, request.task)
-    return dataclasses.replace(correction, shifts=shifts, obstacle=None if shifts else "no bias"), evidence
+    correction = dataclasses.replace(correction, carrier=find_carrier(replay, task), pool=own.pool)
+    if offsets is None:
+        return correction, evidence
+    batches = partial(reader.target_batches, config.fitted_rows)
+    if correction.carrier is None and (shifts := weight_shifts(replay, task, offsets, batches)):
+        return dataclasses.replace(correction, shifts=shifts), evidence
+    return correction.carried(is_softmax=task.is_softmax), evidence
 
 
 @contextmanager
@@ -87,7 +99,7 @@ def _fit_classes(request: Request, reader: Reader, model: nn.Module, config: Con
     if needs_source and request.has_source and evidence.basis != "mixing":
         source = reader.source(task, min(request.rows, config.most_source_rows), features=features)
     with corrected(model, correction):
-        target = reader.target(task, request.rows, features=features)
+        target = reader.target(task, request.rows, features=features, indexed=request.estimates)
     if target is None:
         return dataclasses.replace(correction, obstacle="no rows"), evidence
 
@@ -98,15 +110,34 @@ def _fit_classes(request: Request, reader: Reader, model: nn.Module, config: Con
         )
         known, share = target if aside.all() else target.only(~aside), float(aside.float().mean())
     if request.estimates:
+        if not reader.may_be_sorted and reader.is_stream and _is_one_class(known, config) and not reader.reaches_end:
+            evidence = Evidence(basis="partial")
         estimate = estimate_classes(
             source, known, request.source_counts, request.prior, evidence, config, is_adapted=request.is_adapted
         )
+        is_sure = isinstance(request.prior, Tensor) or (evidence.shift == "balance" and not request.is_adapted)
+        pool = pool_of(known, reader.target_size, estimate, normalize(request.source_counts + 0.5), is_sure=is_sure)
+        correction = dataclasses.replace(correction, pool=pool)
     scorer = None
     if request.unknown_classes and source is not None:
         offsets = estimate.offsets if request.changes_bias and estimate.offsets is not None else 0.0
         moved = (x._replace(logits=x.logits + offsets) for x in (source, target))
         scorer = unknown.remember(next(moved), next(moved), share, is_sharpened=request.is_adapted)
     return dataclasses.replace(correction, estimate=estimate, unknown=scorer), evidence
+
+
+def _fit_values(request: Request, reader: Reader, model: nn.Module, config: Config) -> tuple[Correction, Evidence]:
+    task, rows = request.task, min(request.rows, config.most_source_rows)
+    correction = _normalization(request, reader, config) if request.normalizes == "always" else Correction()
+    if not request.estimates:
+        return correction, request.evidence
+    source = reader.source(task, rows, features=True)
+    with corrected(model, correction):
+        target = reader.target(task, rows, features=True)
+    if source is None or target is None:
+        return dataclasses.replace(correction, obstacle="no rows"), request.evidence
+    estimate = estimate_values(source, target, request.prior, request.evidence, rescales=request.rescales)
+    return dataclasses.replace(correction, estimate=estimate), request.evidence
 
 
 def _fit_dense(request: Request, reader: Reader, model: nn.Module, config: Config) -> tuple[Correction, Evidence]:
@@ -134,6 +165,11 @@ def _fit_dense(request: Request, reader: Reader, model: nn.Module, config: Confi
         # The offsets may suit the target's statistics alone.
         return Correction(estimate=correction.estimate._replace(offsets=None)), evidence
     return correction, evidence
+
+
+def _is_one_class(target: Outputs, config: Config) -> bool:
+    """The start of a sorted stream would look so."""
+    return bool(target.logits.argmax(1).bincount().max() > config.most_streamed_share * len(target.logits))
 
 
 def _normalization(request: Request, reader: Reader, config: Config) -> Correction:

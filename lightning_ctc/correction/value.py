@@ -1,8 +1,8 @@
 """The correction as a stored value, which is put into a model's tensors and taken out again exactly."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ class Estimate(NamedTuple):
     Attributes:
         is_limited: Whether the offsets were scaled down, so that they change the class of few rows.
         assumed: The share of the classes for which no change could be measured, so that the source's prior stands.
+        factor: Multiplies the logits once they have the offsets, to calibrate them. A regression has one an output.
+        labels: The number of labelled target rows that it rests on.
     """
 
     prior: Tensor | None = None
@@ -29,6 +31,51 @@ class Estimate(NamedTuple):
     offsets: Tensor | None = None
     is_limited: bool = False
     assumed: float = 0.0
+    factor: Tensor | float = 1.0
+    labels: int = 0
+
+
+class Carrier(NamedTuple):
+    """A bias that moves the logits exactly.
+
+    Attributes:
+        columns: For each logit, its entry of the bias.
+        gain: How far a logit moves with its entry.
+        weight: The name and the number of dimensions of the weight that, with the bias, scales the logits.
+    """
+
+    bias: str
+    shape: tuple[int, ...]
+    columns: Tensor
+    gain: float = 1.0
+    weight: tuple[str, int] | None = None
+
+    def shift(self, offsets: Tensor) -> Tensor:
+        step = offsets.diff() if len(self.columns) < len(offsets) else offsets
+        return torch.zeros(self.shape).put(self.columns, step.float() / self.gain)
+
+    def scales(self, factor: Tensor | float) -> dict[str, Tensor]:
+        if self.weight is None or (isinstance(factor, float) and factor == 1):
+            return {}
+        factors = torch.ones(self.shape).put(self.columns, factor * torch.ones(len(self.columns)))
+        return {self.bias: factors, self.weight[0]: factors.view(-1, *[1] * (self.weight[1] - 1))}
+
+
+class Pool(TypedDict):
+    """The target's rows that can be labelled, and what was estimated without labels."""
+
+    #: The number of the target's rows, and the indices of those that were read.
+    size: int
+    rows: Tensor
+    #: Before any offsets.
+    logits: Tensor
+    #: A class, or -100.
+    labels: Tensor
+    offsets: Tensor
+    interval: Tensor | None
+    source_prior: Tensor
+    #: Whether only the balance differs, or the prior is known.
+    is_sure: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +84,7 @@ class Correction:
 
     Attributes:
         shifts: What to add to parameters, so that the logits move by the estimate's offsets.
+        scales: What to multiply them by afterwards, for its factor.
         statistics: The target's running statistics, for BatchNorm's buffers.
         obstacle: Why the offsets are not in the model, though they should be.
         unknown: With ``unknown_classes=True``, what scores a row.
@@ -44,16 +92,36 @@ class Correction:
 
     estimate: Estimate = field(default_factory=Estimate)
     shifts: dict[str, Tensor] = field(default_factory=dict)
+    scales: dict[str, Tensor] = field(default_factory=dict)
     statistics: dict[str, Tensor] = field(default_factory=dict)
     obstacle: Literal["no bias", "no rows", "stopped"] | None = None
     unknown: UnknownState | None = None
+    carrier: Carrier | None = None
+    pool: Pool | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors that it changes."""
+        return [*(self.shifts | self.scales), *self.statistics]
+
+    def carried(self, *, is_softmax: bool = True) -> "Correction":
+        """With the changes by which the carrier follows the estimate."""
+        offsets = self.estimate.offsets
+        if (
+            self.carrier is None
+            or offsets is None
+            or (self.carrier.weight is None and isinstance(self.estimate.factor, Tensor))
+        ):
+            return replace(self, shifts={}, obstacle="no bias")
+        shifts = {self.carrier.bias: self.carrier.shift(offsets - offsets.mean() if is_softmax else offsets)}
+        return replace(self, shifts=shifts, scales=self.carrier.scales(self.estimate.factor), obstacle=None)
 
     def put_into(self, weights: Weights) -> Replaced:
         """Change those tensors in place."""
         replaced = {}
-        for name in (*self.shifts, *self.statistics):
+        for name in self.names:
             before = read(weights[name])
-            after = before + self.shifts[name] if name in self.shifts else self.statistics[name]
+            after = self.statistics.get(name, (before + self.shifts.get(name, 0)) * self.scales.get(name, 1))
             replaced[name] = before, after.to(before.dtype)
         write(weights, {name: after for name, (_, after) in replaced.items()})
         return replaced

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_ctc._batches import Path, children, entries, map_entries, names_labels, refilled
+from lightning_ctc._batches import Path, children, entries, is_graph, map_entries, names_labels, refilled
 
 
 class LaidOut(NamedTuple):
@@ -18,8 +18,10 @@ class LaidOut(NamedTuple):
 
 def lay_out(source: Any, target: Any, withheld: Collection[Path] = ()) -> LaidOut:
     """The source's containers, filled with the target's entries except for those ``withheld``."""
-    supplied = _match(source, target, ()) or _match_main_inputs(source, target)
-    sizes: dict[int, int] = {}
+    spread = _one_a_source(source, target)
+    supplied = _match(source, spread or target, ()) or _match_main_inputs(source, target)
+    graphs = _graphs(source, target, ())
+    sizes = {getattr(own, "num_graphs", 1): getattr(other, "num_graphs", 1) for own, other in graphs.values()}
     placeholders: set[Path] = set()
     for own, other in sorted(supplied.values(), key=lambda pair: not isinstance(pair[0], Tensor)):
         for size, other_size in zip(_shape(own), _shape(other), strict=False):
@@ -31,7 +33,7 @@ def lay_out(source: Any, target: Any, withheld: Collection[Path] = ()) -> LaidOu
 
     around_labels = {label[:end] for label in withheld for end in range(len(label) + 1)}
     given = {path: other for path, (_, other) in supplied.items() if path not in around_labels}
-    return LaidOut(_filled(source, (), given, placeholder), placeholders)
+    return LaidOut(_filled(source, (), given, {path: x for path, (_, x) in graphs.items()}, placeholder), placeholders)
 
 
 def with_other_values(batch: Any, paths: Collection[Path]) -> Any:
@@ -54,14 +56,40 @@ def with_other_values(batch: Any, paths: Collection[Path]) -> Any:
     return map_entries(batch, changed)
 
 
-def _filled(node: Any, path: Path, given: dict[Path, Any], placeholder: Callable[[Path, Any], Any]) -> Any:
+def _filled(
+    node: Any, path: Path, given: dict[Path, Any], graphs: dict[Path, Any], placeholder: Callable[[Path, Any], Any]
+) -> Any:
     # As a closure it would refer to itself, and keep both batches alive until the next garbage collection.
     if path in given:
         return given[path]
     held = children(node)
     if held is None:
         return placeholder(path, node)
-    return refilled(node, {key: _filled(value, (*path, key), given, placeholder) for key, value in held.items()})
+    held = {key: _filled(value, (*path, key), given, graphs, placeholder) for key, value in held.items()}
+    return refilled(graphs.get(path, node), held)
+
+
+def _graphs(source: Any, target: Any, path: Path) -> dict[Path, tuple[Any, Any]]:
+    """A batch of graphs knows where each one ends, so there the target's own container is kept."""
+    if is_graph(source) or type(source) is Tensor:
+        return {path: (source, target)} if is_graph(source) and is_graph(target) else {}
+    own, other = children(source) or {}, children(target) or {}
+    return {
+        place: pair
+        for key in own
+        if key in other
+        for place, pair in _graphs(own[key], other[key], (*path, key)).items()
+    }
+
+
+def _one_a_source(source: Any, target: Any) -> Any:
+    """Where the batch has a like part from each of several loaders, the target's batch in the place of each."""
+    parts = [] if type(source) not in (dict, list, tuple) else [children(x) for x in (children(source) or {}).values()]
+    if len(parts) < 2 or any(part is None or part.keys() != parts[0].keys() or len(part) < 2 for part in parts):  # type: ignore[union-attr]
+        return None
+    if any(children(x) is not None for x in (children(target) or {}).values()):
+        return None
+    return refilled(source, dict.fromkeys(children(source) or {}, target))
 
 
 def _match(source: Any, target: Any, path: Path) -> dict[Path, tuple[Any, Any]]:

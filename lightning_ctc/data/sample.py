@@ -16,11 +16,14 @@ from torch.utils.data import (
 )
 
 from lightning_ctc._isolation import derive_seed, seeded
+from lightning_ctc.data.lookahead import Lookahead
 
 #: A sampler may never end.
 MOST_INDICES = 1_000_000
 #: Fewer rows than this are read in the main process, as starting workers would take longer.
 ROWS_FOR_WORKERS = 2048
+#: A stream may never end either, so a sample is spread over at most this many of its rows.
+MOST_STREAMED = 32_768
 
 
 def is_indexed(loader: Any) -> bool:
@@ -28,13 +31,22 @@ def is_indexed(loader: Any) -> bool:
 
 
 def sample_batches(
-    loader: DataLoader[Any], rows: int, seed: int, rank: int, ranks: int, *, is_shared: bool, view: int = 0
+    loader: DataLoader[Any],
+    rows: int,
+    seed: int,
+    rank: int,
+    ranks: int,
+    *,
+    is_shared: bool,
+    view: int = 0,
+    among: int = 0,
 ) -> Iterator[Any]:
     """This rank's part of about ``rows`` rows. For a loader whose batches' sizes are unknown, the caller must stop.
 
     Args:
         is_shared: Whether all ranks hold the same loader, unless its sampler says otherwise.
         view: Changes the random numbers of the dataset's transforms, and not which rows are drawn.
+        among: Of a stream, take batches evenly from among this many, and not only the first.
     """
     options = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "timeout")}
     if rows >= ROWS_FOR_WORKERS or not is_indexed(loader):
@@ -47,15 +59,40 @@ def sample_batches(
         rank, ranks = 0, 1
     else:
         options["batch_size"] = loader.batch_size
-    batches: Iterator[Any] | None = None
+    stride, taken = max(1.0, among / -(-rows // (loader.batch_size or 32))), 0
+    batches = loader.dataset.peek() if isinstance(loader.dataset, Lookahead) else None
     for index in itertools.count():
         with seeded(derive_seed(seed + view, index)):
             batches = iter(DataLoader(loader.dataset, **options)) if batches is None else batches
             batch = next(batches, None)
         if batch is None:
             return
-        if index % ranks == rank:
-            yield batch
+        if index == int((taken + 0.5) * stride):
+            if taken % ranks == rank:
+                yield batch
+            taken += 1
+
+
+def sampled_rows(loader: DataLoader[Any], rows: int, seed: int, rank: int, ranks: int) -> list[list[int]] | None:
+    """The dataset's indices of each batch of that sample of a shared loader; ``None`` if its rows have none."""
+    if not is_indexed(loader) or loader.batch_sampler is None:
+        return None
+    with seeded(seed):
+        batches = _batching(loader, rows, rank, ranks, True)["batch_sampler"]
+    return [[int(row) for row in batch] for batch in batches] if all(_are_indices(x) for x in batches) else None
+
+
+def stream_length(loader: DataLoader[Any], seed: int) -> tuple[int, bool]:
+    """The number of a stream's batches over which to spread a sample, and whether those are all."""
+    if isinstance(loader.dataset, Lookahead):
+        return 0, False
+    most = MOST_STREAMED // (loader.batch_size or 32)
+    count = sum(1 for _ in itertools.islice(sample_batches(loader, 1, seed, 0, 1, is_shared=True), most + 1))
+    return count, count <= most
+
+
+def _are_indices(batch: Any) -> bool:
+    return all(hasattr(row, "__index__") for row in batch)
 
 
 def _batching(loader: DataLoader[Any], rows: int, rank: int, ranks: int, is_shared: bool) -> dict[str, Any]:

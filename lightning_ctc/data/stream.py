@@ -34,8 +34,6 @@ def as_loader(target: Any, batch_size: int | None) -> DataLoader[Any]:
         if batch_size is not None and batch_size != target.batch_size:
             raise ValueError("`batch_size` is for a Dataset, and this target is a DataLoader with its own. Drop one.")
         loader = target
-    elif _holds_loaders(target):
-        raise TypeError("Several target domains are not supported. Join them with `torch.utils.data.ConcatDataset`.")
     elif isinstance(target, str | Mapping) or not (isinstance(target, Dataset) or hasattr(target, "__getitem__")):
         raise TypeError(f"`target` must be a DataLoader or a Dataset, but got {type(target).__name__}.")
     elif batch_size is None:
@@ -199,9 +197,3 @@ def _record_positions(dealt: Iterator[tuple[Any, Position]], positions: deque[Po
     for indices, position in dealt:
         positions.append(position)
         yield indices
-
-
-def _holds_loaders(target: Any) -> bool:
-    items = list(target.values()) if isinstance(target, Mapping) else target
-    several = isinstance(items, list | tuple) and bool(items) and isinstance(items[0], DataLoader | Dataset)
-    return several or type(target).__name__ == "CombinedLoader"

@@ -3,14 +3,15 @@
 To change it, raise ``FORMAT``, add a step in ``migrations.py``, and keep a fixture of the old format.
 """
 
-import dataclasses
 from typing import Any, TypedDict, TypeVar, cast
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_ctc.correction.value import Correction, Estimate, Replaced
+from lightning_ctc.correction.labels import thinned
+from lightning_ctc.correction.value import Carrier, Correction, Estimate, Replaced
 from lightning_ctc.data.signature import Signature
+from lightning_ctc.data.targets import ONLY
 from lightning_ctc.diagnosis import Diagnosis
 
 FORMAT = 4
@@ -72,6 +73,13 @@ class RunState(TypedDict):
     replaced: list[Replaced]
     #: Of a segmentation: a few small target pictures, each with its predicted classes.
     pictures: list[tuple[Tensor, Tensor]]
+    #: With several targets, each one's own ``target_position``, ``signature``, ``evidence``, ``rule``, ``priors``,
+    #: ``diagnosis``, ``correction`` and ``pictures``. The checkpoint's ``state_dict`` then holds no correction.
+    targets: dict[str, dict[str, Any]]
+    #: With several sources, each one's rows of each class.
+    source_counts: dict[str, Tensor]
+    #: The norms of the weights that the correction suits, as they are with it.
+    fingerprint: Tensor | None
 
 
 class HistoryState(TypedDict):
@@ -97,14 +105,18 @@ class CallbackState(MonitorState, RunState):
 
 
 def stored_correction(correction: Correction | None) -> dict[str, Any] | None:
-    return None if correction is None else vars(correction) | {"estimate": correction.estimate._asdict()}
+    if correction is None:
+        return None
+    carrier = correction.carrier and correction.carrier._asdict()
+    return vars(correction) | {"estimate": correction.estimate._asdict(), "carrier": carrier}
 
 
 def correction_in(state: RunState) -> Correction | None:
-    stored = state["correction"]
-    return (
-        None if stored is None else dataclasses.replace(Correction(**stored), estimate=Estimate(**stored["estimate"]))
-    )
+    if (stored := state["correction"]) is None:
+        return None
+    carrier = stored.get("carrier") and Carrier(**stored["carrier"])
+    fields: dict[str, Any] = stored | {"estimate": Estimate(**stored["estimate"]), "carrier": carrier}
+    return Correction(**fields)
 
 
 def stored_diagnosis(diagnosis: Diagnosis | None) -> dict[str, Any] | None:
@@ -119,7 +131,26 @@ def for_another_target(state: RunState) -> RunState:
     """Without what was found out about the earlier target, so that the run is diagnosed and scheduled anew."""
     fresh = dict.fromkeys(("origin", "signature", "evidence", "rule", "diagnosis", "correction"))
     batch_norm = "joint" if state["recipe"]["losses"] and not state["recipe"]["is_default"] else "source"
-    return cast(RunState, {**state, **fresh, "target_position": (0, 0), "batch_norm": batch_norm})
+    return cast(RunState, {**state, **fresh, "target_position": (0, 0), "targets": {}, "batch_norm": batch_norm})
+
+
+def target_states(state: RunState | None) -> dict[str, Any]:
+    """By name, also for a run with one target."""
+    return {} if state is None else state.get("targets") or {ONLY: dict(state)}
+
+
+def with_targets(shared: dict[str, Any], *each: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The inverse, from the run's state and the parts of each target's."""
+    targets = {name: {key: value for part in each for key, value in part[name].items()} for name in each[0]}
+    return shared | targets[ONLY] | {"targets": {}} if ONLY in targets else shared | {"targets": targets}
+
+
+def with_small_pools(state: RunState) -> RunState:
+    def small(own: Any) -> Any:
+        pool = own["correction"] and own["correction"].get("pool")
+        return {**own, "correction": own["correction"] | {"pool": thinned(pool)}} if pool else own
+
+    return small(state) | {"targets": {name: small(own) for name, own in state.get("targets", {}).items()}}
 
 
 def on_cpu(state: T) -> T:

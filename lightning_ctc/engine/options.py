@@ -1,6 +1,6 @@
 """The callback's arguments, checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Options:
     seed: int | None
     labelled_target: DataLoader[Any] | None
     unknown_classes: bool
+    source_domain: Callable[[Any], Any] | None = None
     trained: Trained | None = None
     config: Config = field(default_factory=Config)
 
@@ -68,6 +69,16 @@ class Options:
         """A trained model needs no more steps on its source alone."""
         return self.trained is not None and self.labelled_target is None and self.reweight is not True
 
+    def check_targets(self, names: Collection[str]) -> None:
+        for option, is_given in (
+            ("A known `prior`", isinstance(self.prior, Tensor)),
+            ("`reweight=True`", self.reweight is True),
+        ):
+            if is_given and len(names) > 1:
+                raise ValueError(
+                    f"{option} suits one class balance, and each of several targets has its own. Leave it out."
+                )
+
     def __post_init__(self) -> None:
         check_choice("reweight", self.reweight, ("auto", True, False))
         check_choice("batch_norm", self.batch_norm, ("auto", *POLICIES))
@@ -90,7 +101,7 @@ class Options:
         if head is not None and not isinstance(head, str):
             raise TypeError(f"`head` must be a layer's name, as in `named_modules()`, but got {type(head).__name__}.")
         callables = {"forward": self.overrides.forward, "labels": self.overrides.labels, "optimizer": self.optimizer}
-        callables |= {"mask": self.overrides.mask}
+        callables |= {"mask": self.overrides.mask, "source_domain": self.source_domain}
         for name, value in callables.items():
             if value is not None and not callable(value):
                 raise TypeError(f"`{name}` must be a callable, but got {value!r}.")

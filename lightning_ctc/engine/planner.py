@@ -2,80 +2,135 @@
 
 import dataclasses
 from functools import partial
+from typing import NamedTuple
 
+from lightning_ctc.capture.outputs import Outputs
 from lightning_ctc.capture.reader import Reader
 from lightning_ctc.capture.tap import Tap
 from lightning_ctc.correction.dense import balance_alone
+from lightning_ctc.data.targets import Targets
 from lightning_ctc.distributed import gather_objects
 from lightning_ctc.engine.options import Options
 from lightning_ctc.policy.diagnosis import (
     Evidence,
     allow_for_augmentation,
+    allow_for_order,
+    allow_for_rare_classes,
     diagnose,
     diagnose_without_source,
+    for_regression,
     prediction_disagreement,
 )
-from lightning_ctc.policy.plan import Plan, Setting, choose_rule, make_plan
+from lightning_ctc.policy.plan import RULES, Plan, Setting, choose_rule, make_plan
 from lightning_ctc.tasks.base import Task
 
 
-class Planner:
-    """Every rank calls it at the same steps, and gets the same plan. Both attributes are ``None`` until then."""
+class Findings(NamedTuple):
+    """Each target's evidence and rule, by its name, and the plan of the one that needs most."""
 
-    def __init__(self, options: Options, tap: Tap, reader: Reader) -> None:
+    evidence: dict[str, Evidence]
+    rules: dict[str, str]
+    plan: Plan
+
+    @property
+    def adapted(self) -> list[str]:
+        """The targets that the plan is for."""
+        return [name for name, rule in self.rules.items() if rule == self.plan.rule]
+
+    @property
+    def lead(self) -> Evidence:
+        return max((self.evidence[name] for name in self.adapted), key=lambda evidence: evidence.distance)
+
+
+class Planner:
+    """Every rank calls it at the same steps, and gets the same plan. ``found`` is ``None`` until then."""
+
+    def __init__(self, options: Options, tap: Tap, reader: Reader, targets: Targets) -> None:
         self._options, self._config, self._tap, self._reader = options, options.config, tap, reader
-        self.evidence: Evidence | None = None
-        self.plan: Plan | None = None
+        self._targets = targets
+        self.found: Findings | None = None
         #: Whether the step has mixed its rows in training, as mixup does.
         self.has_mixed = False
 
-    def resume(self, evidence: Evidence, rule: str, task: Task) -> None:
-        self.evidence, self.plan = evidence, make_plan(rule, evidence, self._setting(task, 0), self._config)
+    @property
+    def plan(self) -> Plan | None:
+        return None if self.found is None else self.found.plan
+
+    def reader_of(self, name: str) -> Reader:
+        is_sorted = self.found is None or self.found.evidence[name].is_sorted
+        return self._reader.aimed_at(self._targets.loaders[name], may_be_sorted=is_sorted)
+
+    def resume(self, evidence: dict[str, Evidence], rules: dict[str, str], task: Task) -> None:
+        self.found = self._findings(evidence, rules, self._setting(task, 0))
 
     def is_due(self, task: Task, progress: float) -> bool:
         if self.plan is None:
-            return self._reader.has_enough_source or progress >= self._config.diagnosis_delay or not task.has_one_class
+            return (
+                self._reader.has_enough_source
+                or progress >= self._config.diagnosis_delay
+                or task.has_positions
+                or task.multilabel
+            )
         return self.plan.review_at is not None and progress >= self.plan.review_at
 
-    def next_plan(self, task: Task, steps: int) -> tuple[Evidence, Plan]:
+    def next_plan(self, task: Task, steps: int) -> Findings:
         """Read the model as it is now. This changes nothing, so the caller may keep the result or not."""
         with self._tap.replay.as_in_training():
-            found = self._diagnose(task) if self.evidence is None else self._review(self.evidence, task)
+            own = {
+                name: self._review(self.found.evidence[name], task, reader)
+                if self.found
+                else self._diagnose(task, reader)
+                for name, reader in ((name, self.reader_of(name)) for name in self._targets.loaders)
+            }
         # Ranks on unlike hardware may round differently.
-        evidence, setting = gather_objects((found, self._setting(task, steps)))[0]
-        return evidence, make_plan(choose_rule(evidence, setting, self._config), evidence, setting, self._config)
+        evidence, setting = gather_objects((own, self._setting(task, steps)))[0]
+        return self._findings(
+            evidence, {name: choose_rule(x, setting, self._config) for name, x in evidence.items()}, setting
+        )
 
-    def _diagnose(self, task: Task) -> Evidence:
+    def _findings(self, evidence: dict[str, Evidence], rules: dict[str, str], setting: Setting) -> Findings:
+        """One model has one plan, for all the targets whose own plans would change its features."""
+        changing = [name for name, rule in rules.items() if RULES[rule][0] != "correct"]
+        lead = max(changing or rules, key=lambda name: evidence[name].distance)
+        plan = make_plan(rules[lead], evidence[lead], setting, self._config)
+        return Findings(evidence, rules | dict.fromkeys(changing, plan.rule), plan)
+
+    def _diagnose(self, task: Task, reader: Reader) -> Evidence:
         trained, rows = self._options.trained, self._config.diagnosed_rows(task.num_classes)
-        if not task.has_logits:
-            return Evidence(basis="regression")
-        if not task.has_one_class:
+        if task.has_logits and not task.has_one_class:
             return Evidence(basis="pending" if self._options.has_source else "no source")
-        if self.has_mixed and self._reader.step_mixes_rows():
+        if self.has_mixed and reader.step_mixes_rows():
             return Evidence(basis="mixing")
-        target = self._reader.target(task, rows, features=True)
+        target = reader.target(task, rows, features=True)
         if trained is not None and not trained.has_source and target is not None:
-            return diagnose_without_source(target, trained.moments_left, self._config)
-        source = self._reader.source(task, rows, features=True)
+            return self._in_order(diagnose_without_source(target, trained.moments_left, self._config), target, reader)
+        source = reader.source(task, rows, features=True)
         if source is None or target is None:
             return Evidence(basis="no rows")
         evidence = gather_objects(diagnose(source, target, self._config))[0]
-        if evidence.shift == "balance":
-            return evidence
-        views = source, self._reader.source(task, rows, features=True, view=1)
-        return allow_for_augmentation(
-            evidence, views, partial(self._reader.validation, task, rows), target, self._config
-        )
+        more = partial(reader.source, task, self._config.most_source_rows, features=True)
+        evidence = gather_objects(allow_for_rare_classes(evidence, source, more, target, self._config))[0]
+        if evidence.shift != "balance":
+            views = source, reader.source(task, rows, features=True, view=1)
+            validation = partial(reader.validation, task, rows)
+            evidence = allow_for_augmentation(evidence, views, validation, target, self._config)
+        evidence = evidence if task.has_logits else for_regression(evidence, source, target)
+        return self._in_order(evidence, target, reader)
 
-    def _review(self, earlier: Evidence, task: Task) -> Evidence:
+    def _in_order(self, evidence: Evidence, target: Outputs, reader: Reader) -> Evidence:
+        if not reader.is_stream:
+            return evidence
+        return allow_for_order(evidence, target, self._config, is_whole=reader.reaches_end)
+
+    def _review(self, earlier: Evidence, task: Task, reader: Reader) -> Evidence:
         evidence = dataclasses.replace(earlier, is_reviewed=True)
         if task.has_one_class:
-            target = self._reader.target(task, self._config.diagnosed_rows(task.num_classes), features=True)
+            target = reader.target(task, self._config.diagnosed_rows(task.num_classes), features=True)
             disagreement = None if target is None else prediction_disagreement(target)
             return dataclasses.replace(evidence, target_disagreement=disagreement)
         if self._options.has_source:
             rows = self._config.most_target_rows
-            source, target = self._reader.source(task, rows), self._reader.target(task, rows)
+            source, target = reader.source(task, rows), reader.target(task, rows)
             if source is not None and target is not None and balance_alone(source, target, task) is not None:
                 return dataclasses.replace(evidence, basis="logits", shift="balance")
         return evidence
@@ -84,7 +139,7 @@ class Planner:
         options, config = self._options, self._config
         has_norms = any(layer.training or options.trained is not None for layer in self._tap.statistics.layers)
         # As when a resumed run meets another target.
-        is_late = self.evidence is None and steps > 1 + config.diagnosis_delay * config.schedule_steps
+        is_late = self.found is None and steps > 1 + config.diagnosis_delay * config.schedule_steps
         return Setting(
             task=task,
             only_watches=options.only_watches,
@@ -95,5 +150,5 @@ class Planner:
             has_source=options.has_source,
             is_trained=options.trained is not None or is_late,
             batch_norm=("vectors" if self._tap.normalizes_vectors else "positions") if has_norms else "none",
-            target_rows=self._reader.target_rows,
+            target_rows=sum(self.reader_of(name).target_rows for name in self._targets.loaders),
         )

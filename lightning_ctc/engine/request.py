@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ctc.correction.explanation import explain_run
+from lightning_ctc.correction.explanation import explain_run, explain_several
 from lightning_ctc.correction.fitting import Request, corrected, fit_correction
 from lightning_ctc.correction.value import Correction
+from lightning_ctc.data.targets import ONLY
 from lightning_ctc.diagnosis import Diagnosis
+from lightning_ctc.engine.planner import Findings
 from lightning_ctc.engine.run import Run
 from lightning_ctc.engine.shipping import Shipped
 from lightning_ctc.functional._final_prior import share_bounds
 from lightning_ctc.functional._label_shift import hull
 from lightning_ctc.functional._tensors import no_autocast
 from lightning_ctc.policy.diagnosis import Evidence
-from lightning_ctc.policy.plan import Plan
 from lightning_ctc.priors.running import Priors
 
 
@@ -26,28 +27,37 @@ def fit_for(run: Run, is_final: bool) -> Shipped | None:
     if run.learner is None or run.task is None or not run.tap.can_replay or run.tap.is_busy:
         return None
     run.tap.stop_watching()
-    evidence, plan, task = run.planner.evidence, run.planner.plan, run.task
     with _on_device(run.model, run.loop.device), no_autocast(run.loop.device), run.tap.replay.as_in_training():
-        if evidence is None or plan is None:
-            # The run is still collecting the source's rows. Saving must not change when it decides.
-            evidence, plan = run.planner.next_plan(task, run.steps)
-        request = _request(run, evidence, plan, is_final)
-        correction, evidence = fit_correction(request, run.reader, run.tap.replay, run.options.config)
-        with corrected(run.model, correction if task.has_positions else Correction()):
-            pictures = run.reader.pictures(task) if task.has_positions else []
-    return Shipped(correction, diagnosis_of(run, correction, evidence, plan), pictures)
+        # The run may still be collecting the source's rows. Saving must not change when it decides.
+        found = run.planner.found or run.planner.next_plan(run.task, run.steps)
+        each = {name: _fit_target(run, name, found, is_final) for name in found.rules}
+    if ONLY in each:
+        return each[ONLY]
+    return Shipped(Correction(), diagnosis_of(run, Correction(), found=found), [], each)
 
 
 def diagnosis_of(
-    run: Run, correction: Correction | None, evidence: Evidence | None = None, plan: Plan | None = None
+    run: Run,
+    correction: Correction | None,
+    name: str = ONLY,
+    found: Findings | None = None,
+    evidence: Evidence | None = None,
 ) -> Diagnosis | None:
-    """For the model with that correction, or as it trains. The evidence and the plan default to the run's own."""
-    evidence, plan = evidence or run.planner.evidence, plan or run.planner.plan
-    if run.learner is None or evidence is None or plan is None:
+    """For the model with that correction, or as it trains. The findings default to the run's own."""
+    found = found or run.planner.found
+    if run.learner is None or found is None:
         return None
     recipe = run.learner.recipe
-    facts: dict[str, Any] = {"prior": recipe.prior_kind, "reweights": recipe.reweight}
-    return explain_run(evidence, plan, correction, run.options.config, has_begun=_has_begun(run, plan), **facts)
+    if name not in found.rules:
+        return explain_several(
+            found.evidence, found.plan.rule, found.adapted if _has_begun(run, found, found.adapted[0]) else []
+        )
+    facts: dict[str, Any] = {
+        "prior": recipe.prior_kind,
+        "reweights": recipe.reweight,
+        "has_begun": _has_begun(run, found, name),
+    }
+    return explain_run(evidence or found.evidence[name], found.rules[name], correction, run.options.config, **facts)
 
 
 def priors_of(run: Run, correction: Correction | None) -> Priors:
@@ -56,19 +66,33 @@ def priors_of(run: Run, correction: Correction | None) -> Priors:
     priors = run.learner.priors()
     if correction is not None and correction.estimate.prior is not None:
         return priors._replace(target=correction.estimate.prior, interval=correction.estimate.interval)
+    if ONLY not in run.targets.loaders:
+        # The running estimate is of all targets together, and so of none.
+        return priors._replace(target=None, interval=None)
     if priors.target is None or priors.interval is None:
         return priors
     # The running estimate's own margins cannot see mistakes that the model is sure of.
-    inputs_differ = run.planner.evidence is None or run.planner.evidence.shift != "balance"
-    wide = share_bounds(priors.target, run.reader.target_rows, inputs_differ=inputs_differ)
+    inputs_differ = run.planner.found is None or run.planner.found.lead.shift != "balance"
+    wide = share_bounds(priors.target, run.planner.reader_of(ONLY).target_rows, inputs_differ=inputs_differ)
     return priors._replace(interval=hull(priors.interval, wide))
 
 
-def _request(run: Run, evidence: Evidence, plan: Plan, is_final: bool) -> Request:
+def _fit_target(run: Run, name: str, found: Findings, is_final: bool) -> Shipped:
+    task, reader = run.task, run.planner.reader_of(name)
+    assert task is not None
+    correction, evidence = fit_correction(
+        _request(run, name, found, is_final), reader, run.tap.replay, run.options.config
+    )
+    with corrected(run.model, correction if task.has_positions else Correction()):
+        pictures = reader.pictures(task) if task.has_positions else []
+    return Shipped(correction, diagnosis_of(run, correction, name, found, evidence), pictures)
+
+
+def _request(run: Run, name: str, found: Findings, is_final: bool) -> Request:
     assert run.learner is not None and run.task is not None
     options, config, recipe, task = run.options, run.options.config, run.learner.recipe, run.task
     only_watches, known = options.only_watches, run.learner.known_prior
-    normalizes: Any = "always" if run.tap.policy == "target" else "never"
+    normalizes: Any = "always" if run.tap.policy == "target" and name in found.adapted else "never"
     is_untouched = bool(options.losses) and recipe.prior_kind == "none"
     if options.batch_norm == "auto" and task.has_logits and not task.has_one_class and not is_untouched:
         normalizes = "to estimate" if only_watches else "under a shift"
@@ -78,23 +102,25 @@ def _request(run: Run, evidence: Evidence, plan: Plan, is_final: bool) -> Reques
     norms = {layer for layer in run.training_norms if getattr(layer, "running_mean", None) is not None}
     return Request(
         task=task,
-        evidence=evidence,
+        evidence=found.evidence[name],
         prior=known.float().cpu() if known is not None else recipe.estimator if recipe.is_named else None,
         source_counts=counts * min(1.0, run.reader.source_rows / max(1.0, float(counts.sum()))),
-        estimates=estimates and task.has_logits,
+        estimates=estimates,
         changes_bias=not only_watches,
-        is_adapted=recipe.reweight or _has_begun(run, plan),
-        norms={name: layer for name, layer in run.model.named_modules() if layer in norms},
+        is_adapted=recipe.reweight or _has_begun(run, found, name),
+        norms={key: layer for key, layer in run.model.named_modules() if layer in norms},
         normalizes=normalizes,
         has_source=options.has_source,
         unknown_classes=options.unknown_classes,
+        rescales=found.rules[name] == "rescaled",
         rows=min(rows, config.most_target_rows),
     )
 
 
-def _has_begun(run: Run, plan: Plan) -> bool:
-    """Whether any of the plan's losses has trained the model yet."""
-    return run.planner.plan is not None and any(run.progress > spec.get("delay", 0.0) for _, spec in plan.losses)
+def _has_begun(run: Run, found: Findings, name: str) -> bool:
+    """Whether any of the plan's losses has trained the model on that target yet."""
+    is_followed = run.planner.found is not None and name in found.adapted
+    return is_followed and any(run.progress > spec.get("delay", 0.0) for _, spec in found.plan.losses)
 
 
 @contextmanager

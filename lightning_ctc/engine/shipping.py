@@ -1,8 +1,9 @@
 """Switches a model between its two views: as it trains, and as it ships, with the correction in it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ class Shipped(NamedTuple):
     correction: Correction
     diagnosis: Diagnosis | None
     pictures: list[tuple[Tensor, Tensor]]
+    #: With several targets, each one's own, of which the model holds none.
+    targets: "Mapping[str, Shipped]" = MappingProxyType({})
 
 
 class _Fit(NamedTuple):
@@ -59,6 +62,8 @@ class Shipping:
         self.latest, self.replaced = latest, list(replaced)
         # For the model's own weights, and for others.
         self._fits: dict[bool, _Fit] = {}
+        #: Of the weights that hold the latest correction.
+        self.fingerprint: Tensor | None = None
         self._heads: deque[Replaced] = deque(maxlen=REMEMBERED_SAVES)
 
     @property
@@ -73,6 +78,7 @@ class Shipping:
         self.latest = self._fitted(step, is_final, is_own=True) or self.latest
         if self.latest is not None:
             self.replaced = [self._put(self.latest.correction, tensors_of(self._model))]
+            self.fingerprint = fingerprint(self._model)
 
     def take_out(self) -> None:
         """Whatever something else has changed since, as weight averaging does, stays."""
@@ -97,14 +103,17 @@ class Shipping:
         with _swapped(own, others):
             self.latest = self._fitted(step, is_final, is_own=False) or self.latest
             correction = self.latest.correction
-            copies = {name: read(own[name]) for name in (*correction.shifts, *correction.statistics)}
-        self.replaced = [in_model, self._put(correction, copies)]
+            copies = {name: read(own[name]) for name in correction.names}
+            self.replaced = [in_model, self._put(correction, copies)]
+            with _swapped(own, copies):
+                self.fingerprint = fingerprint(self._model)
         write(own, {name: after for name, (_, after) in in_model.items()})
         return {name: x.to(saved[name]) for name, x in (changes | copies).items() if name in saved}
 
     def _put(self, correction: Correction, weights: Weights) -> Replaced:
         replaced = correction.put_into(weights)
-        self._heads.append({name: replaced[name] for name in correction.shifts})
+        # A bias is small, and a weight may not be.
+        self._heads.append({name: replaced[name] for name in correction.shifts if correction.carrier is not None})
         return replaced
 
     def _fitted(self, step: int, is_final: bool, *, is_own: bool) -> Shipped | None:
@@ -112,7 +121,7 @@ class Shipping:
         usable = [
             kind
             for kind, fit in self._fits.items()
-            if fit.step == step and fit.is_final >= is_final and _are_same(fit.fingerprint, now)
+            if fit.step == step and fit.is_final >= is_final and are_same(fit.fingerprint, now)
         ]
         if not is_final and is_own in self._fits:
             age = step - self._fits[is_own].step
@@ -134,9 +143,9 @@ def fingerprint(model: nn.Module) -> Tensor:
     return torch.tensor([float(x.float().norm()) for x in parts])
 
 
-def _are_same(first: Tensor, second: Tensor) -> bool:
+def are_same(first: Tensor, second: Tensor, rtol: float = 1e-5) -> bool:
     # The model may have moved to a device that rounds otherwise.
-    return first.shape == second.shape and first.allclose(second, rtol=1e-5, atol=0)
+    return first.shape == second.shape and first.allclose(second, rtol=rtol, atol=0)
 
 
 def _differs(saved: object, own: Tensor) -> bool:

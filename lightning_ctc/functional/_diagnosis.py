@@ -72,6 +72,13 @@ def neighbor_disagreement(features: Tensor, labels: Tensor) -> float:
     return float(((labels[nearest] != labels[:, None]).float().mean().nan_to_num(1.0) + 0.01) / (by_chance + 0.01))
 
 
+def serial_likeness(features: Tensor, lag: int = 16) -> float:
+    """How much more alike rows are to those ``lag`` places on than to any other, in standard deviations of chance."""
+    unit = directions(features)
+    products = (unit[lag:] * unit[:-lag]).sum(1)
+    return float(products.sum() / products.norm().clamp_min(TINY))
+
+
 def unexplained_moments(moments: Tensor, probabilities: Tensor) -> Tensor:
     """The mean square of ``(rows, moments)`` that is left by the best mixture of the predicted classes."""
     means = (probabilities.T @ moments / probabilities.sum(0).clamp_min(TINY)[:, None]).double()

@@ -6,7 +6,7 @@ from torch import Tensor
 from lightning_ctc.functional._label_shift import Z_95
 from lightning_ctc.functional._tensors import normalize
 
-#: When the inputs differ, a target of any size counts for about this many rows a class.
+#: When the inputs differ, a target of any size counts for about this many rows a class, and its labelled rows.
 ROWS_UNDER_SHIFT = 3
 #: On the rows that it was fitted to, a model that is calibrated on fresh ones claims about this much of its skill.
 CLAIMED_SKILL = 0.9
@@ -54,9 +54,11 @@ def limited_offsets(logits: Tensor, offsets: Tensor, most_changed: float) -> Ten
     return offsets if allowed >= len(logits) or scales[allowed] > 1 else offsets * scales[allowed] * 0.999
 
 
-def share_bounds(prior: Tensor, target_rows: float, *, inputs_differ: bool, slack: Tensor | float = 0.0) -> Tensor:
+def share_bounds(
+    prior: Tensor, target_rows: float, *, inputs_differ: bool, slack: Tensor | float = 0.0, labels: int = 0
+) -> Tensor:
     """``(classes, 2)``: Wilson's 95% interval for the target's size, widened by ``slack``."""
-    z = Z_95**2 * (1 / target_rows + inputs_differ / (ROWS_UNDER_SHIFT * len(prior)))
+    z = Z_95**2 * (1 / target_rows + inputs_differ / (ROWS_UNDER_SHIFT * len(prior) + labels))
     centre = (prior + z / 2) / (1 + z)
     half = (z * prior * (1 - prior) + z**2 / 4).clamp_min(0).sqrt() / (1 + z) + slack
     return torch.stack([centre - half, centre + half], 1).clamp(0, 1)

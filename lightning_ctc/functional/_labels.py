@@ -55,7 +55,7 @@ def check_label_values(labels: Tensor, num_classes: int) -> None:
     if labels.ndim == 2:
         raise ValueError(
             "Float or 2-D labels must be probabilities: between 0 and 1, with each row summing to 1."
-            ' Multi-label targets need task="multilabel" in DomainAdaptation.'
+            ' Multi-label targets need task="multilabel" in DomainAdaptation, and numbers task="regression".'
         )
     used = labels[labels != IGNORED]
     raise ValueError(
@@ -108,6 +108,12 @@ def as_class_logits(logits: Tensor) -> Tensor:
             f"Logits must be (rows, classes), but got {tuple(logits.shape)}. Flatten any pixels or tokens into rows."
         )
     return torch.nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    """Whether they have been through a softmax over their second dimension."""
+    is_wide = outputs.ndim > 1 and outputs.shape[1] > 1 and outputs.numel() > 0
+    return is_wide and bool(outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 0.01)
 
 
 def as_prior(prior: Tensor | Sequence[float], num_classes: int | None = None) -> Tensor:

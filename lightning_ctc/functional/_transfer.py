@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_ctc.functional._kernel import squared_distances
 from lightning_ctc.functional._portable import solve_ex
-from lightning_ctc.functional._tensors import TINY, every_nth
+from lightning_ctc.functional._tensors import TINY, every_nth, normalize
 
 #: The information term is cubic in the rows, so it reads an even subsample of at most this many.
 MOST_INFORMATION_ROWS = 1024
@@ -24,6 +24,15 @@ def joint_factors(classes: Tensor, rows_of_class: Tensor, predicted: Tensor) -> 
     signed = torch.cat([classes * (alpha / classes.sum(0).clamp_min(TINY)), predicted / -len(predicted)])
     # A class that the target's batch lacks is only the tails of other rows' predictions, so it fades out faster.
     return signed * (rows_of_class.clamp_max(1) / alpha.clamp_min(0.25 / len(alpha))).sqrt()
+
+
+def between_sources(rows: Tensor, classes: Tensor, sources: Tensor, bandwidth: Tensor | float) -> Tensor:
+    """The mean, over the rows, of the MMD² between a row's class in its own source and in all sources together."""
+    rows, classes, sources = (every_nth(x, MOST_INFORMATION_ROWS) for x in (rows, classes, sources))
+    rows = (rows - rows.detach().mean(0)) / bandwidth
+    kernel, same_class = squared_distances(rows, rows).mul(-0.5).exp(), classes @ classes.T
+    weights = normalize(same_class * (sources[:, None] == sources)) - normalize(same_class)
+    return (kernel * weights).sum() / classes.sum().clamp_min(1)
 
 
 def shift_classes(rows: Tensor, classes: Tensor, scale: Tensor, location: Tensor) -> Tensor:

@@ -60,6 +60,12 @@ class LinearAdapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         rows = (rows - self._target_centre) / self._target_spread
         return self._prepare_rows(rows if self.projection_ is None else rows @ self.projection_)
 
+    def _project_source(self, X: np.ndarray) -> np.ndarray:
+        """Without G and H."""
+        centre, spread = _centre_and_spread(rows := self._prepare_rows(X))
+        rows = (rows - centre) / spread
+        return self._prepare_rows(rows if self.projection_ is None else rows @ self.projection_)
+
     def _prepare_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows
 

@@ -4,15 +4,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.base import ClassifierMixin
+from sklearn import config_context
+from sklearn.base import ClassifierMixin, clone
 from sklearn.preprocessing import normalize
 from sklearn.svm import SVC
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from lightning_ctc._checks import check_non_negative
+from lightning_ctc.functional._diagnosis import neighbor_disagreement, residual_shift
+from lightning_ctc.functional._label_shift import fit_calibration
+from lightning_ctc.functional._labels import as_class_logits, memberships
 from lightning_ctc.linear._base import LinearAdapter, kernel_gamma
 from lightning_ctc.linear._self_training import pseudo_labels
+from lightning_ctc.policy.config import Config
 
 SVM_PENALTY = 3.0
 
@@ -21,6 +26,9 @@ class CTCClassifier(ClassifierMixin, LinearAdapter):
     """Aligns labelled source rows with unlabelled target rows, then fits a classifier weighted by the target's prior.
 
     A round solves the QP for alpha, takes conjugate-gradient steps on W, and L-BFGS steps on G and H.
+
+    Where the classes overlap and the inputs differ, a shift cannot be told from another balance, and alpha often ends
+    at one class. The classifier is then fitted to the source as it is, without G, H or weights.
 
     Args:
         method: ``"dip"`` learns W; ``"cic"`` W and alpha; ``"ctc"`` W, alpha, G and H; ``"getars"`` all but W.
@@ -46,6 +54,7 @@ class CTCClassifier(ClassifierMixin, LinearAdapter):
         projection_: W, ``(features, components)``, or ``None``.
         scale_: G, ``(classes, components)``.
         location_: H, in units of the source's overall standard deviation.
+        is_aligned_: False where the classifier was fitted to the source as it is.
         history_: The objective at the start and after each round.
         converged_: Whether ``tol``, rather than ``max_iter``, ended the rounds.
 
@@ -101,14 +110,19 @@ class CTCClassifier(ClassifierMixin, LinearAdapter):
         if len(self.classes_) < 2:
             raise ValueError(f"`y` has only one class, {self.classes_[0]}. The source needs at least two.")
         rows, weights, target = self._align(X, labels, X_target)
-        if self.self_training:
+        self.is_aligned_ = not _is_a_gamble(self._prepare_rows(X), labels, self._prepare_rows(X_target))
+        if not self.is_aligned_:
+            rows, weights = self._project_source(X), np.ones(len(X))
+        if self.self_training and self.is_aligned_:
             source_rows, target_rows, prior = (
                 torch.tensor(part).float() for part in (rows, target, self.target_prior_)
             )
             guessed = pseudo_labels(source_rows, torch.tensor(labels), target_rows, prior, self.self_training).numpy()
             rows, labels = np.concatenate([rows, target]), np.concatenate([labels, guessed])
             weights = np.concatenate([weights, np.ones(len(target))])
-        self._fit_estimator(SVC(C=SVM_PENALTY, gamma=kernel_gamma(rows)), rows, self.classes_[labels], weights)
+        default = SVC(C=SVM_PENALTY, gamma=kernel_gamma(rows), break_ties=True)
+        self._fit_estimator(default, rows, self.classes_[labels], weights)
+        self._factor = _score_factor(clone(default), rows, labels, weights) if self.estimator is None else None
         return self
 
     @available_if(lambda self: self.estimator is None or hasattr(self.estimator, "decision_function"))
@@ -117,11 +131,39 @@ class CTCClassifier(ClassifierMixin, LinearAdapter):
         rows = self._project(X)
         return self.estimator_.decision_function(rows)
 
-    @available_if(lambda self: hasattr(self.estimator, "predict_proba"))
+    @available_if(lambda self: self.estimator is None or hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Class probabilities for target rows, if ``estimator`` gives them."""
+        """Class probabilities for target rows, if ``estimator`` gives them. The SVM's are its calibrated scores."""
         rows = self._project(X)
-        return self.estimator_.predict_proba(rows)
+        if self._factor is None:
+            return self.estimator_.predict_proba(rows)
+        return (
+            (self._factor * as_class_logits(torch.tensor(self.estimator_.decision_function(rows)))).softmax(1).numpy()
+        )
 
     def _prepare_rows(self, rows: np.ndarray) -> np.ndarray:
         return normalize(rows) if self.unit_rows else rows
+
+
+def _is_a_gamble(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> bool:
+    config, generator, classes = Config(), np.random.default_rng(0), int(labels.max()) + 1
+    own, other = (generator.permutation(len(x))[: config.diagnosed_rows(classes)] for x in (source, target))
+    rows, known = torch.tensor(source[own]), torch.tensor(labels[own])
+    overlaps = neighbor_disagreement(rows, known) / classes > config.most_overlap
+    return (
+        overlaps
+        and residual_shift(rows, memberships(known, classes), torch.tensor(target[other]))[0] > config.most_residual
+    )
+
+
+def _score_factor(model: SVC, rows: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """What makes the scores logits, from a model that has not seen every third row of each class."""
+    is_held_out = np.zeros(len(labels), dtype=bool)
+    for label in np.unique(labels):
+        is_held_out[np.flatnonzero(labels == label)[2::3]] = True
+    if not is_held_out.any():
+        return 1.0
+    with config_context(enable_metadata_routing=False):
+        model.fit(rows[~is_held_out], labels[~is_held_out], sample_weight=weights[~is_held_out])
+    scores = as_class_logits(torch.tensor(model.decision_function(rows[is_held_out])))
+    return float(fit_calibration(scores, memberships(torch.tensor(labels[is_held_out]), scores.shape[1]))[0])

@@ -188,7 +188,7 @@ class AdaptationLoss(FullPrecisionModule):
     def _evaluate(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss on checked, gathered batches, and its terms."""
         name = type(self).__name__
-        if self._needs_logits and target.logits is None:
+        if self._needs_logits and (target.logits is None or context.regression):
             raise ValueError(f"{name} needs class logits: pass `Domain(features, logits)`. It cannot do regression.")
         if self._needs_labels and source.labels is None:
             raise ValueError(f"{name} needs the source's labels: pass `Domain(features, logits, labels)`.")

@@ -13,7 +13,7 @@ from lightning_ctc.functional._labels import as_class_logits
 from lightning_ctc.functional._mmd import as_sigmas
 from lightning_ctc.functional._prior import row_weights, solve_prior
 from lightning_ctc.functional._tensors import full_precision, normalize, scale_gradient
-from lightning_ctc.functional._transfer import joint_factors, lost_information
+from lightning_ctc.functional._transfer import between_sources, joint_factors, lost_information
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import (
     Context,
@@ -23,6 +23,7 @@ from lightning_ctc.losses.context import (
     source_bias,
     source_error,
     target_classes,
+    unshared,
     unweighted_classes,
 )
 from lightning_ctc.losses.mmd import bandwidths, batch_kernel, discrepancy
@@ -35,6 +36,8 @@ ROWS_FOR_BATCH_PRIOR = 3
 SHIFT_DELAY = 0.25
 #: Multiplies the joint form, so that one `weight` suits both forms.
 JOINT_SCALE = 0.1
+#: Up to this many rows, every rank computes the joint form's whole kernel, which spares a collective.
+MOST_UNSHARED_ROWS = 4096
 
 
 class CIC(AdaptationLoss):
@@ -50,6 +53,8 @@ class CIC(AdaptationLoss):
         joint: Which form. By default the joint one, if the target has logits and the callback has no ``prior=None``.
         components: The width d of an orthonormal projection W that is applied first; ``None`` for no projection.
         preserve: The weight of the target-information term. The paper's is 1e-3.
+        between_sources: With several sources, the weight of the MMD² between each source's classes and the same
+            classes of all sources. Both sides have labels, so no prediction stands in for one.
         bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
         delay: The share of the run that passes before the ramp begins.
 
@@ -72,6 +77,7 @@ class CIC(AdaptationLoss):
         joint: bool | None = None,
         components: int | None = None,
         preserve: float = 0.0,
+        between_sources: float = 0.0,
         bandwidth: float | Sequence[float] | None = None,
         delay: float = 0.0,
         ramp_steps: int | None = None,
@@ -87,11 +93,11 @@ class CIC(AdaptationLoss):
             estimator=estimator,
         )
         check_count(components=components)
-        check_non_negative(preserve=preserve)
+        check_non_negative(preserve=preserve, between_sources=between_sources)
         check_share(delay=delay)
         check_choice("joint", joint, (None, True, False))
         self.joint, self.components, self.preserve, self.delay = joint, components, preserve, delay
-        self._needs_logits = bool(joint)
+        self.between_sources, self._needs_logits = between_sources, bool(joint)
         self.bandwidth = None if bandwidth is None else as_sigmas(bandwidth)
         self.subspace: Projection | None = None
         self._build_if_sized()
@@ -105,13 +111,16 @@ class CIC(AdaptationLoss):
         classes, basis = context.classes, self.projection
         assert classes is not None
         own = unweighted_classes(context)
+        has_logits = target.logits is not None and not context.regression
+        is_joint = has_logits and (not ignores_balance(context) if self.joint is None else self.joint)
+        if is_joint and len(source.features) + len(target.features) <= MOST_UNSHARED_ROWS:
+            context = unshared(context)
         # A rank's kernel rows give the parameters only its share of their gradient, which DDP will then average.
         ranks = world_size() if shard_of(context) else 1
         trains_shift = context.progress >= SHIFT_DELAY
         rows, target_rows = self._transform(source.features, target.features, own, basis, ranks, trains_shift)
         projected = source.features if basis is None else source.features.detach() @ basis.detach()
         sigma, scales = bandwidths(self.bandwidth, projected, row_mass(context))
-        is_joint = target.logits is not None and (not ignores_balance(context) if self.joint is None else self.joint)
         if is_joint and target.logits is not None:
             factors = joint_factors(classes, own.sum(0), target_classes(target.logits, context))
             kernel = batch_kernel(rows, target_rows, sigma, scales, context, factors=factors)
@@ -120,6 +129,11 @@ class CIC(AdaptationLoss):
             kernel = batch_kernel(rows, target_rows, sigma, scales, context, keep=True)
             terms = {self._term: discrepancy(kernel, self._source_weights(kernel, classes, context))}
 
+        if self.between_sources and context.sources is not None:
+            apart = between_sources(
+                source.features if basis is None else source.features @ basis, own, context.sources, sigma
+            )
+            terms[f"{self._term}_sources"] = self.between_sources * JOINT_SCALE * apart
         if self.preserve:
             used = (row_mass(context) > 0).to(own)
             rows = self._transform(source.features, target.features, own, basis, trains_shift=trains_shift)[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,8 @@ class Context:
         progress: How much of the run is done, from 0 to 1.
         ramp: ``2 / (1 + exp(-10 progress)) - 1``, or 1 when there is no ramp.
         head: Maps features to logits, where that is known.
+        sources: With several sources, a number for each source row that is equal within one source.
+        regression: Whether the domains' ``logits`` and ``labels`` are numbers. ``classes`` then holds the labels' bins.
         multilabel: Whether a row may have any number of the classes. ``classes`` then holds its labels, and the priors
             each label's frequency.
     """
@@ -40,6 +43,8 @@ class Context:
     progress: Tensor
     ramp: Tensor
     head: Callable[[Tensor], Tensor] | None = None
+    sources: Tensor | None = None
+    regression: bool = False
     multilabel: bool = False
     _ignores_balance: bool = False
     _shard: Shard | None = None
@@ -119,6 +124,14 @@ def source_error(logits: Tensor, context: Context) -> Tensor:
 
 def shard_of(context: Context) -> Shard | None:
     return context._shard
+
+
+def unshared(context: Context) -> Context:
+    """For a loss that every rank computes in whole."""
+    if context._shard is None:
+        return context
+    fields: dict[str, Any] = vars(context) | {"_shard": None}
+    return Context(**fields)
 
 
 def progress_and_ramp(progress: float | Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,12 +69,16 @@ class Objective(NamedTuple):
         training: bool = True,
         mixed: bool = False,
         mass: Tensor | None = None,
+        sources: Tensor | None = None,
+        values: tuple[Domain, Domain] | None = None,
     ) -> Outcome:
         """Update the priors, then sum the losses.
 
         Args:
             mixed: Whether soft labels stand for rows that were blended.
             mass: How much each source row counts, where they were not drawn alike.
+            sources: As in ``Context``.
+            values: What a regression's losses get, in place of the domains that hold its bins.
         """
         running, labels, checks = (
             self.running,
@@ -104,12 +108,14 @@ class Objective(NamedTuple):
                 progress=done,
                 ramp=ramp,
                 head=self.head,
+                sources=sources,
+                regression=values is not None,
                 multilabel=running is not None and running.multilabel,
                 _ignores_balance=self.ignores_balance,
                 _shard=shard,
                 _mass=mass,
             )
-            value, own_terms = part.evaluate(source, target, context)
+            value, own_terms = part.evaluate(*(values or (source, target)), context)
             total = value if total is None else total + value
             terms.append(own_terms)
         return Outcome(total, merge_terms(terms), checks)

@@ -18,6 +18,10 @@ class Config:
     fewest_validation_rows: int = 32
     #: Without them, a shift of up to this many standard deviations of the augmentation is not counted.
     most_augmented_shift: float = 1.0
+    #: A stream is sorted when rows that come together are more alike than chance by this many standard deviations.
+    most_serial_likeness: float = 4.0
+    #: Of a stream that cannot be read to its end, a sample with more than this share of one class proves nothing.
+    most_streamed_share: float = 0.9
     #: Without the source, they differ when BatchNorm's unexplained moments have a mean square above this.
     most_moments: float = 0.008
 
@@ -26,7 +30,12 @@ class Config:
     most_overlap: float = 0.12
     #: Predictions whose neighbour disagreement on the target is at most this are only refined.
     most_refined_disagreement: float = 0.2
-    #: BatchNorm keeps the domains apart only if the inputs' shift is this many times the change of balance.
+    #: A regression is left alone unless its label's bins explain this share of the features' variance.
+    least_explained: float = 0.5
+    #: Its outputs are rescaled when standardising each domain leaves at most this share of the shift.
+    most_standardized_shift: float = 0.6
+    #: BatchNorm keeps the domains apart, and a regression is adapted, only if the inputs' shift is this many times
+    #: the change of balance.
     least_shift_over_balance: float = 1.5
 
     # The schedule. Each delay is a share of it, and after it every loss stays on.
@@ -46,6 +55,8 @@ class Config:
     mcc_memory: float = 0.9
     #: Labelled target rows get this head start, to say which cluster is which class.
     mcc_delay_with_labels: float = 0.1
+    #: The two agreements need this many rows of each class in their memory, and are left out with more classes.
+    fewest_remembered_rows: int = 4
     neighbor_weight: float = 1.0
     neighbor_delay: float = 0.25
     cluster_weight: float = 0.3
@@ -54,15 +65,24 @@ class Config:
     refine_delay: float = 0.4
     entropy_weight: float = 0.3
     entropy_delay: float = 0.25
-    #: Of the user's loss on `labelled_target`, beside 1 for the source's; and in a run that only corrects.
+    #: Of the user's loss on `labelled_target`, beside 1 for the source's; and where only the balance differs.
     labelled_weight: float = 0.5
     labelled_weight_when_correcting: float = 0.02
 
     # The correction.
     #: Unless only the balance differs or the prior is known, it changes the class of at most this share of the rows.
     most_changed: float = 0.03
+    #: A class with n source rows gets n / (n + this) of its offset, as a model is poorly calibrated on a rare one.
+    doubted_rows: float = 10.0
     #: Under a shift as large as the distance between two classes, this share of the rows may have crossed unseen.
     hidden_share: float = 0.2
+    #: Before any label is seen, the standard deviation of each offset's error where the correction is sound; and under
+    #: a shift, as a share of the logits' own, beside this share of the move that a change of balance would ask for.
+    sure_deviation: float = 0.3
+    shifted_deviation: float = 0.7
+    balance_deviation: float = 0.5
+    #: The target rows to which the weights of a head without a bias are fitted.
+    fitted_rows: int = 1024
     #: The rows of each domain that are read for a checkpoint, or `rows_a_class` for each class if that is more.
     checkpoint_rows: int = 2048
     #: The most that are read for the final model, and for any pixels, tokens or sets of labels.

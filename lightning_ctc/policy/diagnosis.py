@@ -1,5 +1,6 @@
 """Measures the shift between two domains, from a model's outputs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,7 +8,12 @@ from typing import Literal
 import torch
 
 from lightning_ctc.capture.outputs import Outputs
-from lightning_ctc.functional._diagnosis import neighbor_disagreement, residual_shift, shift_over_augmentation
+from lightning_ctc.functional._diagnosis import (
+    neighbor_disagreement,
+    residual_shift,
+    serial_likeness,
+    shift_over_augmentation,
+)
 from lightning_ctc.policy.config import Config
 
 #: The test that found the kind of shift, or else the reason why none could.
@@ -20,6 +26,7 @@ Basis = Literal[
     "augmented",
     "mixing",
     "no rows",
+    "partial",
     "no source",
     "regression",
 ]
@@ -34,9 +41,12 @@ class Evidence:
         residual: The MMD² that no class balance explains, in standard deviations of chance.
         distance: The size of that shift, where 1 is the distance between two classes.
         balance_distance: The same for the change of balance.
+        standardized_distance: Of a regression, both of those together once each domain is standardised by itself.
+        explained: Of a regression, the share of the source features' variance that lies between its bins.
         source_disagreement: The neighbour disagreement of the source's labels.
         target_disagreement: That of the predictions on the target.
         is_reviewed: Whether the target was read a second time, after some training.
+        is_sorted: Whether the target is a stream whose batches are unlike each other, as when sorted by class.
     """
 
     basis: Basis
@@ -44,9 +54,12 @@ class Evidence:
     residual: float | None = None
     distance: float = 0.0
     balance_distance: float = 0.0
+    standardized_distance: float | None = None
+    explained: float = 0.0
     source_disagreement: float | None = None
     target_disagreement: float | None = None
     is_reviewed: bool = False
+    is_sorted: bool = False
 
 
 def diagnose(source: Outputs, target: Outputs, config: Config) -> Evidence:
@@ -61,6 +74,43 @@ def diagnose(source: Outputs, target: Outputs, config: Config) -> Evidence:
         balance_distance=balance_distance,
         source_disagreement=neighbor_disagreement(source.features, source.labels.argmax(1)),
         target_disagreement=prediction_disagreement(target),
+    )
+
+
+def for_regression(evidence: Evidence, source: Outputs, target: Outputs) -> Evidence:
+    """The standardised distance is small where a sensor's offset and gain have changed, and the labels have not."""
+    own, other = (
+        rows / rows.std().clamp_min(1e-12) for rows in (x.features - x.features.mean(0) for x in (source, target))
+    )
+    between = ((source.labels.T @ own).square().sum(1) / source.labels.sum(0).clamp_min(1)).sum()
+    distance = math.hypot(*residual_shift(own, source.labels, other)[1:])
+    return replace(
+        evidence, standardized_distance=distance, explained=float(between / own.square().sum().clamp_min(1e-12))
+    )
+
+
+def allow_for_rare_classes(
+    evidence: Evidence, source: Outputs, read_more: Callable[[], Outputs | None], target: Outputs, config: Config
+) -> Evidence:
+    """A few rows cannot stand for a class that is common in the target, so the test is repeated with more of them."""
+    counts = source.labels.sum(0)
+    is_rare = counts < min(config.rows_a_class, float(counts.mean()) / 4)
+    if evidence.shift == "balance" or not is_rare.any() or (more := read_more()) is None:
+        return evidence
+    common, rare = source.only(~is_rare[source.labels.argmax(1)]), more.only(is_rare[more.labels.argmax(1)])
+    found = diagnose(
+        Outputs.joined([common, rare.only(torch.arange(len(rare.labels))[: len(source.labels)])]), target, config
+    )
+    return replace(evidence, shift="balance", residual=found.residual) if found.shift == "balance" else evidence
+
+
+def allow_for_order(evidence: Evidence, target: Outputs, config: Config, *, is_whole: bool) -> Evidence:
+    """For a target that is a stream. ``is_whole`` says that its sample was spread over all of it."""
+    is_sorted = serial_likeness(target.features) > config.most_serial_likeness
+    return (
+        replace(evidence, is_sorted=is_sorted)
+        if is_whole or not is_sorted
+        else Evidence(basis="partial", is_sorted=True)
     )
 
 

@@ -18,8 +18,14 @@ RULES = {
     "watching": ("watch", "With `losses=[]`, no loss is added."),
     "own losses": ("align", "Your losses run as you gave them."),
     "regression": ("align", "Its features are aligned, with the labels split into bins."),
+    "rescaled": ("correct", "An offset and a gain explain the shift, as when a sensor changes."),
+    "moved labels": (
+        "correct",
+        "The labels may have moved with the inputs, so the shift is not undone.",
+    ),
     "dense": ("wait", "BatchNorm keeps the domains apart in training."),
     "left alone": ("correct", "So the features are left alone."),
+    "sorted": ("correct", "The target's batches are unlike each other, so the features are left alone. Shuffle it."),
     "overlap": ("refine", "The classes overlap, so each is matched between the domains, and none is sharpened."),
     "two classes": ("correct", "Of two classes, sharper predictions would split the common one."),
     "batch norm": ("sharpen", "The classes lie apart, so the features are adapted and the predictions sharpened."),
@@ -83,12 +89,14 @@ def choose_rule(evidence: Evidence, setting: Setting, config: Config) -> str:
         return "watching"
     if setting.has_losses:
         return "own losses"
-    if not setting.task.has_logits:
-        return "regression"
     if evidence.shift == "balance":
         return "left alone"
+    if not setting.task.has_logits:
+        return _regression_rule(evidence, config)
     if not setting.task.has_one_class:
         return "dense"
+    if evidence.is_sorted:
+        return "sorted"
     if disagreement is None:
         return "left alone"
     # A trained model parts the rows that it was fitted to, however much their classes overlap.
@@ -102,7 +110,22 @@ def choose_rule(evidence: Evidence, setting: Setting, config: Config) -> str:
         return "batch norm"
     if not (evidence.is_reviewed or setting.is_trained):
         return "untrained"
-    return "split clusters" if disagreement > config.most_refined_disagreement else "whole clusters"
+    if disagreement > config.most_refined_disagreement:
+        return "split clusters"
+    # Labelled rows may say that a whole cluster is of another class, and refining would hold it where it is.
+    return "whole clusters" if _fits_in_memory(classes, config) and not setting.has_labels else "left alone"
+
+
+def _regression_rule(evidence: Evidence, config: Config) -> str:
+    """Where the inputs cause the label, as weather does, the label moves with them, and aligning would undo that."""
+    if evidence.standardized_distance is None:
+        return "left alone"
+    is_small = evidence.distance < config.least_shift_over_balance * evidence.balance_distance
+    if is_small or evidence.explained < config.least_explained:
+        return "moved labels"
+    if evidence.standardized_distance < config.most_standardized_shift * evidence.distance:
+        return "rescaled"
+    return "sorted" if evidence.is_sorted else "regression"
 
 
 def make_plan(rule: str, evidence: Evidence, setting: Setting, config: Config) -> Plan:
@@ -116,7 +139,7 @@ def make_plan(rule: str, evidence: Evidence, setting: Setting, config: Config) -
     elif rule == "dense" and task.multilabel and losses and not evidence.is_reviewed:
         # Entropy would blur the shape of the logits, by which a change of balance alone is measured.
         review_at = config.entropy_delay
-    only_corrects = action == "correct" and task.has_one_class
+    only_corrects = action == "correct" and task.has_one_class and evidence.shift == "balance"
     weight = config.labelled_weight_when_correcting if only_corrects else config.labelled_weight
     return Plan(rule=rule, losses=losses, batch_norm=batch_norm, labelled_weight=weight, review_at=review_at)
 
@@ -130,11 +153,20 @@ def _shares_batches(evidence: Evidence, setting: Setting, config: Config) -> boo
     return evidence.distance < config.least_shift_over_balance * evidence.balance_distance
 
 
+def _fits_in_memory(classes: int, config: Config) -> bool:
+    """Otherwise a row's nearest remembered rows, and its nearest cluster, are mostly of other classes."""
+    return classes * config.fewest_remembered_rows <= MEMORY
+
+
 def _losses(rule: str, setting: Setting, config: Config) -> list[LossSpec]:
     action = RULES[rule][0]
     # A longer memory than the target would hold each row's own earlier prediction several times.
-    neighbors = {"weight": config.neighbor_weight, "memory": int(max(NEIGHBORS, min(MEMORY, setting.target_rows)))}
-    clusters = {"weight": config.cluster_weight}
+    memory, on = (
+        int(max(NEIGHBORS, min(MEMORY, setting.target_rows))),
+        _fits_in_memory(setting.task.num_classes, config),
+    )
+    neighbors = {"weight": on * config.neighbor_weight, "memory": memory}
+    clusters = {"weight": on * config.cluster_weight}
     cic = {"weight": config.cic_weight if setting.has_source else 0, "joint": True}
     if rule == "overlap":
         return [(CIC, cic), (NeighborAgreement, neighbors | {"delay": config.neighbor_delay})]

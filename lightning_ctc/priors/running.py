@@ -42,7 +42,7 @@ def unreliable(interval: Tensor) -> str | None:
     return (
         f"The estimated target prior is unreliable: its intervals are {width:.2f} wide on average. Either there are few"
         " rows, or the model is unsure of them, or the inputs differ in a way that can pass for another class balance."
-        " Pass the prior if you know it."
+        " Label 20 rows, or pass the prior if you know it."
     )
 
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from lightning_ctc._checks import import_extra
-from lightning_ctc.reporting.plots import figures
+from lightning_ctc.reporting.plots import figures, target_figures
 from lightning_ctc.reporting.summary import Summary
 
 _SECTIONS = {
@@ -35,6 +35,19 @@ _CHECK_ROWS = """<p>Compare with a model that was not adapted, and label the row
 <pre>found = lightning_ctc.compare(unadapted, adapted, target)
 checked = found.with_labels({row: label_of(row) for row in found.rows_to_label(50)})
 print(checked.verdict, checked.gain_interval)</pre>"""
+_LABELS = """<p>Without labels, a shift of the inputs cannot be told from a change of class balance, so the
+correction was held back and the intervals are wide. Twenty labels settle both, with no more training:</p>
+<pre>adapt.add_labels({row: label_of(row) for row in adapt.rows_to_label(20)})</pre>
+<p>On the command line: <code>lightning-ctc label RUN TARGET</code>.</p>"""
+_SETTINGS = {
+    "task": "Task",
+    "head": "Final layer",
+    "prior": "Prior",
+    "batch_norm": "BatchNorm's statistics",
+    "reweight": "Loss weighted by class",
+    "labelled_target": "Trained on labelled target rows",
+    "unknown_classes": "Allows for unknown classes",
+}
 _CHECK_OTHERWISE = "<p>Label a few target samples, and score this model and one that was not adapted on them.</p>"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
@@ -54,14 +67,21 @@ def render_report(summary: Summary) -> str:
         f"<h2>What was done</h2><p>{escape(summary.done())}</p>",
         f"<h2>How to check it</h2><p>{_UNMEASURED}</p>{_CHECK_ROWS if has_one_class else _CHECK_OTHERWISE}",
     ]
-    for name, figure in figures(summary).items():
-        title, note = _SECTIONS[name]
-        parts.append(f'<h2>{title}</h2><p class="note">{note}</p><img alt="{title}" src="{_as_data_url(figure)}">')
-    if rows := summary.prior_rows():
-        cells = [[name, *("" if share is None else f"{share:.1%}" for share in shares)] for name, *shares in rows]
-        parts += ["<h2>Shares by class</h2>", _table(["Class", "Source", "Target", "At least", "At most"], cells)]
-    settings = [[loss["name"], _arguments(loss["options"])] for loss in summary.facts.config["losses"]]
-    settings += [[name, value] for name, value in summary.facts.config.items() if name != "losses"]
+    if summary.offers_labels():
+        parts.append(f"<h2>What 20 labels would add</h2>{_LABELS}")
+    for name, own in summary.targets.items():
+        parts += [f"<h2>Target: {escape(name)}</h2><p>{escape(own.found())} {escape(own.done())}</p>"]
+        parts += [f'<p class="warning">{escape(message)}</p>' for message in own.prior_warnings()]
+        parts += [*_figures(target_figures(own, name), "h3"), *_shares(own, "h3")]
+    parts += [*_figures(figures(summary), "h2"), *([] if summary.targets else _shares(summary, "h2"))]
+    if sources := summary.facts.source_priors:
+        cells = [
+            [name, *(f"{x[index]:.1%}" for x in sources.values())] for index, name in enumerate(summary.class_names)
+        ]
+        parts += ["<h2>Shares by source</h2>", _table(["Class", *sources], cells)]
+    config = summary.facts.config
+    settings = [[loss["name"], _arguments(loss["options"])] for loss in config["losses"]]
+    settings += [[shown, config[name]] for name, shown in _SETTINGS.items() if config.get(name)]
     parts += ["<h2>Settings</h2>", _table(["Setting", "Value"], settings)]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -71,12 +91,28 @@ def render_report(summary: Summary) -> str:
     )
 
 
+def _figures(made: dict[str, Any], heading: str) -> list[str]:
+    each = ((*_SECTIONS[name], _as_data_url(figure)) for name, figure in made.items())
+    return [
+        f'<{heading}>{title}</{heading}><p class="note">{note}</p><img alt="{title}" src="{url}">'
+        for title, note, url in each
+    ]
+
+
+def _shares(summary: Summary, heading: str) -> list[str]:
+    cells = [[name, *("" if x is None else f"{x:.1%}" for x in shares)] for name, *shares in summary.prior_rows()]
+    table = _table(["Class", "Source", "Target", "At least", "At most"], cells)
+    return [f"<{heading}>Shares by class</{heading}>", table] if cells else []
+
+
 def _arguments(options: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
+    return ", ".join(
+        f"{name}={value}" for name, value in options.items() if value is not None and not name.startswith("num_")
+    )
 
 
 def _table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = ["".join(f"<th>{name}</th>" for name in header)]
+    lines = ["".join(f"<th>{escape(name)}</th>" for name in header)]
     lines += ["".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows]
     return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 

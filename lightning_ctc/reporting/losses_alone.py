@@ -52,6 +52,9 @@ class LossesAlone:
     def diagnosis(self) -> None:
         return None
 
+    def targets(self) -> dict[str, Any]:
+        return {}
+
     def facts(self) -> Facts:
         return Facts({"losses": [{"name": type(loss).__name__, "options": options_of(loss)} for loss in self._losses]})
 

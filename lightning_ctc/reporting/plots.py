@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_ctc._checks import import_extra
+from lightning_ctc.correction.prior import PriorCorrection
+from lightning_ctc.policy.config import Config
 from lightning_ctc.reporting.summary import Summary
 
 SOURCE_COLOR, TARGET_COLOR, TRUTH_COLOR = "#4477aa", "#ee7733", "#228833"
@@ -17,16 +19,19 @@ MOST_BARS, MOST_LINES = 40, 10
 
 def figures(summary: Summary) -> dict[str, Any]:
     """Every figure that this run has the data for, by name."""
-    made = {}
-    priors = summary.priors
-    if priors is not None and priors.target is not None:
-        shares = {"Source": priors.source, "Target": priors.target}
-        made["prior"] = prior_bars(summary.class_names, shares, priors.interval)
-        if priors.interval is not None and summary.facts.has_source:
-            made["prior_over_time"] = _prior_lines(summary, _most_changed(priors.source, priors.target, MOST_LINES))
-    if summary.facts.pictures:
-        made["masks"] = _masks(summary)
+    made, priors = target_figures(summary), summary.priors
+    if priors is not None and priors.target is not None and priors.interval is not None and summary.facts.has_source:
+        made["prior_over_time"] = _prior_lines(summary, _most_changed(priors.source, priors.target, MOST_LINES))
     return made | {"embedding": _embedding(summary), "losses": _curves(summary)}
+
+
+def target_figures(summary: Summary, name: str = "Target") -> dict[str, Any]:
+    """Those that each of several targets has of its own."""
+    made, priors = {}, summary.priors
+    if priors is not None and priors.target is not None:
+        shares = {"Source": priors.source, f" {_plain(name)}": priors.target}
+        made["prior"] = prior_bars(summary.class_names, shares, priors.interval)
+    return made | ({"masks": _masks(summary)} if summary.facts.pictures else {})
 
 
 def prior_bars(names: Sequence[str], shares: Mapping[str, Tensor], interval: Tensor | None = None) -> Any:
@@ -57,6 +62,28 @@ def prior_bars(names: Sequence[str], shares: Mapping[str, Tensor], interval: Ten
         ylabel="Share", xlabel="Class" if len(shown) == len(names) else f"The {len(shown)} classes that changed most"
     )
     figure.legend(loc="outside upper center", ncols=len(shares), frameon=False)
+    return figure
+
+
+def priors_over_time(names: Sequence[str], periods: Mapping[str, PriorCorrection]) -> Any:
+    """Above, each class's share with its interval. Below, the test for a shift of the inputs."""
+    figure, found, places = _figure(5), list(periods.values()), list(range(len(periods)))
+    shares, shifts = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    priors = torch.stack([x.target_prior for x in found])
+    bounds = torch.stack([x.interval for x in found if x.interval is not None])
+    source = found[0].source_prior
+    shown, lines = _most_changed(source, source + (priors - source).abs().amax(0), MOST_LINES), []
+    for index in shown:
+        lines += shares.plot(places, priors[:, index].numpy(), marker="o")
+        shares.fill_between(places, *bounds[:, index].T.numpy(), alpha=0.15, color=lines[-1].get_color(), linewidth=0)
+    diagnoses = [x.diagnosis for x in found if x.diagnosis is not None]
+    colors = [SOURCE_COLOR if x.shift == "balance" else TARGET_COLOR for x in diagnoses]
+    shifts.bar(places, [x.residual for x in diagnoses], 0.5, color=colors)
+    shifts.axhline(Config().most_residual, color="#555555", linewidth=1, linestyle="--")
+    shares.set(ylabel="Estimated share", ylim=(0, None))
+    shifts.set(ylabel="Input shift (z)")
+    shifts.set_xticks(places, [_plain(name) for name in periods], rotation=40, ha="right")
+    figure.legend(lines, [" " + _plain(names[index]) for index in shown], loc="outside right center", frameon=False)
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -36,16 +36,24 @@ class Subject(Protocol):
 
     def facts(self) -> Facts: ...
 
+    def targets(self) -> Mapping[str, "Subject"]: ...
+
 
 class Reporter:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, class_names: Sequence[str] | None) -> None:
+        if isinstance(class_names, str):
+            raise TypeError(f"`class_names` must be a list of names, but got the string {class_names!r}.")
         self._subject, self._history = subject, History()
+        self._given_names = None if class_names is None else [str(name) for name in class_names]
         self.load_state_dict(None)
 
     def record(self, trainer: Any, model: Any, step: Step) -> None:
         if self._history.batches == 0:
             names = getattr(getattr(trainer.train_dataloader, "dataset", None), "classes", None)
             self._class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
+            self._class_names = self._given_names or self._class_names
+            if self._given_names is not None:
+                self._check_names(self._given_names)
             self.log_config(trainer)
         self._history.add(trainer.global_step, step.terms, step.prior, step.source, step.target)
         self._is_multilabel = step.multilabel
@@ -91,13 +99,16 @@ class Reporter:
         priors = self._subject.priors()
         if not self._history.batches:
             raise RuntimeError("There is nothing to report yet: fit first, or load a checkpoint's state.")
-        count = 0 if priors is None else len(priors.source)
-        if class_names is not None and len(class_names) != count:
-            raise ValueError(f"`class_names` must name all {count} classes, but has {len(class_names)} names.")
-        names = class_names or self._class_names or []
+        count = self._check_names(class_names)
+        facts = self._subject.facts()
+        names = class_names or self._given_names or self._class_names or facts.bin_names()
         names = [str(name) for name in (names if len(names) == count else range(count))]
         history = History(self.state_dict()["history"])
-        return Summary(names, priors, history, self._subject.diagnosis(), self._subject.facts())
+        each = {
+            name: Summary(names, x.priors(), history, x.diagnosis(), x.facts())
+            for name, x in self._subject.targets().items()
+        }
+        return Summary(names, priors, history, self._subject.diagnosis(), facts, each)
 
     def write_report(self, path: str | os.PathLike[str], class_names: Sequence[str] | None) -> None:
         page = render_report(self.summary(class_names))
@@ -119,9 +130,17 @@ class Reporter:
         """The settings and the diagnosis, unless the loggers have those already."""
         found = self._subject.diagnosis()
         if self._logged != [found] and trainer.is_global_zero and trainer.loggers:
-            shown = {name: getattr(found, name) for name in ("shift", "action", "reason", "residual") if found}
-            log_config(trainer.loggers, self._subject.facts().config | ({"diagnosis": shown} if found else {}))
+            each = [{"name": name, **_shown(own.diagnosis())} for name, own in self._subject.targets().items()]
+            shown = ({"diagnosis": _shown(found)} if found else {}) | ({"targets": each} if each else {})
+            log_config(trainer.loggers, self._subject.facts().config | shown)
         self._logged = [found]
+
+    def _check_names(self, names: Sequence[str] | None) -> int:
+        """Gives the number of classes."""
+        count = 0 if (priors := self._subject.priors()) is None else len(priors.source)
+        if names is not None and len(names) != count:
+            raise ValueError(f"`class_names` must name all {count} classes, but has {len(names)} names.")
+        return count
 
     def _scores(self, model: Any) -> dict[str, Any]:
         logits = self._history.target_logits()
@@ -137,6 +156,10 @@ class Reporter:
 def monitors_scores(trainer: Any) -> bool:
     """Whether a callback or a scheduler goes by a score of the target's predictions."""
     return any(watcher.monitor in _SCORES for watcher in _watchers(trainer))
+
+
+def _shown(found: Diagnosis | None) -> dict[str, Any]:
+    return {name: getattr(found, name) for name in ("shift", "action", "reason", "residual") if found}
 
 
 def _watchers(trainer: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """What a run shows about itself without target labels."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ class Facts:
     has_source: bool = True
     is_finished: bool = True
     pictures: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    source_priors: dict[str, Tensor] = field(default_factory=dict)
+    #: Between a regression's bins.
+    edges: Tensor | None = None
+
+    def bin_names(self) -> list[str]:
+        edges = [] if self.edges is None else [f"{edge:.3g}" for edge in self.edges.tolist()]
+        return [f"up to {edges[0]}", *(f"{a} to {b}" for a, b in pairwise(edges)), f"over {edges[-1]}"] if edges else []
 
 
 @dataclass
@@ -37,6 +45,8 @@ class Summary:
     history: History
     diagnosis: Diagnosis | None
     facts: Facts
+    #: With several targets, each one's own.
+    targets: dict[str, "Summary"] = field(default_factory=dict)
 
     def found(self) -> str:
         shift = "The kind of shift was not measured."
@@ -95,12 +105,22 @@ class Summary:
             result[moment] = points[: len(source)], points[len(source) :]
         return result
 
-    def warnings(self) -> list[str]:
-        found = [self._unreliable_prior(), self._collapse(), self._winning_discriminator()]
-        return [message for message in found if message]
+    def offers_labels(self) -> bool:
+        """Whether the correction is still unsure for want of labels."""
+        found = self.facts.correction
+        is_open = (
+            found is not None and found.pool is not None and not found.pool["is_sure"] and not found.estimate.labels
+        )
+        return is_open or any(own.offers_labels() for own in self.targets.values())
 
-    def _unreliable_prior(self) -> str | None:
-        return None if self.priors is None or self.priors.interval is None else unreliable(self.priors.interval)
+    def warnings(self) -> list[str]:
+        return self.prior_warnings() + [
+            message for message in (self._collapse(), self._winning_discriminator()) if message
+        ]
+
+    def prior_warnings(self) -> list[str]:
+        reason = None if self.priors is None or self.priors.interval is None else unreliable(self.priors.interval)
+        return [reason] if reason else []
 
     def _collapse(self) -> str | None:
         logits = self.history.target_logits()

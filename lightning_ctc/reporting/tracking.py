@@ -6,7 +6,7 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from lightning_ctc._checks import import_extra
-from lightning_ctc.reporting.plots import figures
+from lightning_ctc.reporting.plots import figures, target_figures
 from lightning_ctc.reporting.summary import Summary
 
 
@@ -21,6 +21,9 @@ def log_figures(loggers: Iterable[Any], summary: Summary, step: int) -> None:
         return
     try:
         made = figures(summary)
+        # By number, as the loggers make file names of these keys.
+        for index, (name, own) in enumerate(summary.targets.items()):
+            made |= {f"target_{index}/{kind}": figure for kind, figure in target_figures(own, name).items()}
     except ModuleNotFoundError as error:
         # A finished training run is worth more than its plots.
         rank_zero_warn(f"The adaptation plots were not logged. {error}")
@@ -28,7 +31,11 @@ def log_figures(loggers: Iterable[Any], summary: Summary, step: int) -> None:
     for logger in wandb_loggers:
         wandb = import_extra("wandb", "wandb")
         media = {f"adapt/plots/{name}": wandb.Image(figure) for name, figure in made.items()}
-        if rows := summary.prior_rows():
+        if summary.targets:
+            columns = ["domain", "class", "source", "target", "lower", "upper"]
+            rows = [[name, *row] for name, own in summary.targets.items() for row in own.prior_rows()]
+            media["adapt/prior_table"] = wandb.Table(columns=columns, data=rows)
+        elif rows := summary.prior_rows():
             media["adapt/prior_table"] = wandb.Table(columns=["class", "source", "target", "lower", "upper"], data=rows)
         logger.log_metrics(media, step)
     for logger in boards:

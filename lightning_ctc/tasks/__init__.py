@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_ctc.distributed import gather_domains
-from lightning_ctc.domain import Domain
-from lightning_ctc.functional._labels import IGNORED
+import torch
+
+from lightning_ctc.distributed import gather_objects
+from lightning_ctc.functional._labels import IGNORED, memberships
 from lightning_ctc.functional._tensors import full_precision
 from lightning_ctc.tasks.base import FirstBatch, Seen, Task
 from lightning_ctc.tasks.binary import Binary
@@ -19,7 +20,7 @@ from lightning_ctc.tasks.tagging import Tagging
 __all__: list[str] = []
 
 #: What `task=` can name: what a row's labels are. Whether a sample has many rows shows in the head's output.
-ROW_TASKS: dict[str, type[Task]] = {task.kind: task for task in (Multilabel, Multiclass, Binary, Regression)}
+ROW_TASKS: dict[str, type[Task]] = {task.kind: task for task in (Multilabel, Regression, Multiclass, Binary)}
 TASKS: dict[str, type[Task]] = ROW_TASKS | {task.kind: task for task in (Segmentation, Tagging)}
 
 
@@ -28,8 +29,10 @@ def infer_task(kind: str, source: Seen, *, has_sigmoid: bool) -> Task:
     assert source.labels is not None
     width, grid = source.logits.shape[1], source.logits.ndim - 2
     labels = labels_as_rows(source.labels, width) if grid else source.labels
-    rows = full_precision(labels.detach()).reshape(len(labels), -1)
-    rows = gather_domains(Domain(rows), Domain(rows[:0]))[0].features
+    parts = gather_objects(full_precision(labels.detach()).reshape(len(labels), -1).cpu())
+    # Only some ranks may have mixed their rows.
+    is_soft = any(part.shape[1] > 1 for part in parts)
+    rows = torch.cat([memberships(x[:, 0], width) if is_soft and x.shape[1] == 1 else x for x in parts])
     batch = FirstBatch(width, rows, grid, has_sigmoid)
     task = (_evident_task(batch) if kind == "auto" else ROW_TASKS[kind]).from_first_batch(batch)
     if not grid:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._label_shift import prior_offsets
-from lightning_ctc.functional._labels import check_label_shape, check_label_values
+from lightning_ctc.functional._labels import as_class_logits, check_label_shape, check_label_values
 from lightning_ctc.functional._tensors import is_free_to_read
 
 
@@ -85,6 +85,26 @@ class Task:
     @property
     def has_one_class(self) -> bool:
         return self.has_logits and not self.multilabel and not self.has_positions
+
+    @property
+    def is_softmax(self) -> bool:
+        """Whether adding one number to all of a row's logits changes nothing."""
+        return self.has_logits and not self.multilabel
+
+    @property
+    def width(self) -> int:
+        """The columns of :meth:`columns`."""
+        return self.num_classes
+
+    def columns(self, seen: Seen, draw: Draw) -> Tensor:
+        """What the correction moves, for the rows of :meth:`rows`: one logit a class, or a regression's outputs."""
+        logits = self.rows(seen, draw)[0].logits
+        assert logits is not None
+        return as_class_logits(logits)
+
+    def values(self, seen: Seen) -> tuple[Tensor | None, Tensor | None]:
+        """The outputs and the labels that a loss is shown, where those are not the logits and the classes."""
+        return None, None
 
     def encode(self, labels: Tensor) -> Tensor:
         """Class indices or probabilities. On an accelerator their values are checked later."""

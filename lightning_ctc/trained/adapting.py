@@ -1,6 +1,5 @@
 """Adapts a model that is already trained, with no Trainer or LightningModule of the user's."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +8,18 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ctc._checks import check_count, check_non_negative
+from lightning_ctc.callbacks.adapted import AdaptedModel
 from lightning_ctc.capture.head import check_layer
+from lightning_ctc.data.lookahead import with_lookahead
 from lightning_ctc.data.sample import sample_batches
 from lightning_ctc.data.stream import as_loader
+from lightning_ctc.engine.finished import without_trainer
 from lightning_ctc.engine.options import Trained
 from lightning_ctc.functional._labels import as_frequencies, as_prior
 from lightning_ctc.trained import source_free
 from lightning_ctc.trained.callback import TrainedAdaptation
 from lightning_ctc.trained.module import Trainee, default_rate, run, shuffled
 from lightning_ctc.trained.probe import ROWS, probe
-from lightning_ctc.trained.result import AdaptedModel
 from lightning_ctc.trained.steps import Steps
 
 
@@ -64,11 +65,17 @@ def adapt_model(
         ('balance', tensor([0.0000, 0.5000, 0.5000]))
     """
     _check(model, steps, learning_rate, source, source_prior, options)
-    target = as_loader(target, None if isinstance(target, DataLoader) else batch_size)
+    if isinstance(target, Mapping):
+        raise TypeError(
+            "`adapt_model` takes one target. Call it once for each, or pass them all to `DomainAdaptation`."
+        )
+    target = with_lookahead(as_loader(target, None if isinstance(target, DataLoader) else batch_size))
     calls = Steps(options.get("task", "auto"), forward, labels, loss)
     with torch.inference_mode(False), torch.enable_grad():
         adapted = _trainable_copy(model)
         found = probe(adapted, calls, sample_batches(target, ROWS, 0, 0, 1, is_shared=True))
+        if (squashed := calls.for_outputs(found.logits)) is not calls:
+            calls, found = squashed, probe(adapted, squashed, sample_batches(target, ROWS, 0, 0, 1, is_shared=True))
         for layer in found.steady_norms if options.get("batch_norm", "auto") == "auto" else ():
             layer.eval()
         loss_of: Callable[[nn.Module, Any], Tensor] = calls.on_labelled
@@ -86,7 +93,7 @@ def adapt_model(
         rate = default_rate(adapted, has_source=source is not None) if learning_rate is None else learning_rate
         run(Trainee(adapted, loss_of, rate, steps), batches, callback, progress_bar, trainer or {})
     _leave_as(model, adapted)
-    return AdaptedModel(adapted, callback)
+    return AdaptedModel(adapted, callback, nn.ModuleDict({"model": adapted}))
 
 
 def _check(model: Any, steps: int, rate: float | None, source: Any, source_prior: Any, options: dict[str, Any]) -> None:
@@ -112,8 +119,7 @@ def _checked_prior(prior: Sequence[float] | Tensor | None, logits: Tensor, calls
 
 def _trainable_copy(model: nn.Module) -> nn.Module:
     """A model that is frozen or in eval mode as a whole was readied for use. One that is so in part was meant to be."""
-    # A LightningModule keeps the Trainer that fitted it, with all of that run's data.
-    adapted = copy.deepcopy(model, {id(trainer): None for trainer in [vars(model).get("_trainer")] if trainer})
+    adapted = without_trainer(model)
     if not any(module.training for module in adapted.modules()):
         adapted.train()
     if not any(x.requires_grad for x in adapted.parameters()):

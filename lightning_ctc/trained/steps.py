@@ -1,14 +1,14 @@
 """The training step that a plain ``nn.Module`` lacks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_ctc._batches import PASS_FORWARD, call_on_inputs, describe, find_labels, logits_in
-from lightning_ctc.functional._labels import IGNORED
+from lightning_ctc.functional._labels import IGNORED, are_probabilities
 from lightning_ctc.tasks.grids import VOID
 
 
@@ -20,13 +20,23 @@ class Steps:
     forward: Callable[[Any, Any], Any] | None
     labels: Callable[[Any], Tensor] | None
     loss: Callable[[Tensor, Tensor], Tensor] | None
+    #: Whether the model ends in a softmax.
+    gives_probabilities: bool = False
+
+    def for_outputs(self, outputs: Tensor) -> "Steps":
+        """For a model that gave those."""
+        return (
+            replace(self, gives_probabilities=True)
+            if self.task != "regression" and are_probabilities(outputs)
+            else self
+        )
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         output = (self.forward or call_on_inputs)(model, batch)
         logits = logits_in(output[0] if isinstance(output, tuple | list) else output)
         if not logits.ndim:
             raise TypeError(f"The model returned one number, not logits. {PASS_FORWARD}")
-        return logits
+        return logits.clamp_min(1e-30).log() if self.gives_probabilities else logits
 
     def on_labelled(self, model: nn.Module, batch: Any) -> Tensor:
         labels = (self.labels or find_labels)(batch)

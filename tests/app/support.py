@@ -37,11 +37,16 @@ def save(*names, pixels=PICTURE, kind="PNG"):
 
 def fit(*flags):
     """Flags that are given replace those of ``FIT``."""
-    main([*FIT, *flags])
+    main(replaced(flags))
+
+
+def replaced(flags):
+    names = {str(flag).partition("=")[0] for flag in flags} & {"--source", "--target"}
+    return [flag for flag in FIT if flag.partition("=")[0] not in names] + list(flags)
 
 
 def start_fit(*flags):
-    return start(*FIT, *flags)
+    return start(*replaced(flags))
 
 
 def start(*arguments):

@@ -232,7 +232,7 @@ def test_a_dict_output_is_kept_and_none_skips_the_batch():
         ({"target": loader(torch.zeros(0, 6))}, "target is empty"),
         ({"target": loader(torch.zeros(9, 5))}, r"refused the target batch, of shape \(9, 5\).*\(12, 6\)"),
         ({"target": target_loader().dataset}, "pass `batch_size=`"),
-        ({"target": [target_loader(), target_loader()]}, "Several target domains"),
+        ({"target": [target_loader(), target_loader()]}, "Several targets need names"),
         ({"source": loader(blobs([4] * 3)[0], torch.arange(12) % 3 + 1)}, "out of range: they run from 1 to 3"),
         ({"source": loader(blobs([8] * 3)[0], torch.arange(24) // 7)}, "out of range: they run from . to 3"),
         ({"source": loader(blobs([4] * 3)[0], torch.arange(12.0) % 3)}, "never cast"),

@@ -84,8 +84,8 @@ def test_a_network_that_is_safe_runs_once_a_step():
         head=nn.Linear(8, 3),
     )
     seen(model)
-    # The diagnosis reads the target once, and the source twice if they differ.
-    assert [size for size in sizes if size > 5] in ([22, 10, 12, 22, 22], [22, 10, 12, 12, 22, 22])
+    # The first step's check reads each domain once, and so does the diagnosis; the source twice if they differ.
+    assert [size for size in sizes if size > 5] in ([22, 12, 10, 10, 12, 22, 22], [22, 12, 10, 10, 12, 12, 22, 22])
 
 
 def test_the_targets_pass_starts_outside_the_blocks_that_the_source_is_in():

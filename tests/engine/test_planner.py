@@ -169,11 +169,10 @@ def test_the_corrected_model_predicts_the_known_balance_whatever_the_step_does_t
     assert share.item() == pytest.approx(0.1, abs=0.03)
 
 
-@pytest.mark.parametrize("obstacle", ["no bias", "normalised logits"])
-def test_a_head_that_cannot_carry_the_correction_is_left_and_named(obstacle):
+def test_a_head_that_cannot_carry_the_correction_is_left_and_named():
     source, target, *_ = problem(spread=2.2)
-    model = Stepping(logits=F.normalize if obstacle == "normalised logits" else lambda z: z)
-    model.head = nn.Linear(8, 3, bias=obstacle != "no bias")
+    model = Stepping()
+    model.head = nn.Linear(8, 3, bias=False).requires_grad_(False)
     reference = plain(copy.deepcopy(model), source)
     with pytest.warns(UserWarning, match="no bias that can carry.*`adjust_logits`"):
         adapt = train(model, source, target)

@@ -15,6 +15,8 @@ from tests.helpers import blobs
 SHIFTED = Evidence(basis="residual", shift="inputs", source_disagreement=0.1, target_disagreement=0.5)
 REFINING, MATCHING = ["NeighborAgreement", "ClusterAgreement"], ["CIC", "NeighborAgreement"]
 SHARPENING = ["MCC", *REFINING, "CIC"]
+SENSOR = {"distance": 1.0, "standardized_distance": 0.3, "explained": 0.8}
+REGRESSION = {"task": Regression(2, torch.zeros(1)), "batch_norm": "vectors"}
 OWN = {"has_losses": True, "batch_norm": "positions"}
 
 
@@ -49,7 +51,14 @@ TABLE = [
     ({"is_reviewed": True}, {}, "split clusters", SHARPENING, "target", None),
     ({"is_reviewed": True, "target_disagreement": 0.2}, {}, "whole clusters", REFINING, "target", None),
     ({}, {"only_watches": True, "batch_norm": "vectors"}, "watching", [], "source", None),
-    ({}, {"task": Regression(2, torch.zeros(1)), "batch_norm": "vectors"}, "regression", ["CIC"], "joint", None),
+    (SENSOR | {"standardized_distance": 0.9}, REGRESSION, "regression", ["CIC"], "joint", None),
+    (SENSOR, REGRESSION, "rescaled", [], "source", None),
+    (SENSOR | {"explained": 0.2}, REGRESSION, "moved labels", [], "source", None),
+    (SENSOR | {"balance_distance": 0.8}, REGRESSION, "moved labels", [], "source", None),
+    (SENSOR | {"shift": "balance"}, REGRESSION, "left alone", [], "source", None),
+    ({"is_sorted": True}, {"batch_norm": "vectors"}, "sorted", [], "source", None),
+    ({}, {"task": Multiclass(1000), "batch_norm": "vectors"}, "batch norm", ["MCC", "CIC"], "joint", None),
+    ({"target_disagreement": 0.1}, {"task": Multiclass(1000), "is_trained": True}, "left alone", [], "source", None),
     ({}, {"task": Segmentation(3), "batch_norm": "positions"}, "dense", [], "source", None),
     ({}, {"task": Tagging(3)}, "dense", ["Entropy"], "source", None),
     ({}, {"task": Multilabel(3)}, "dense", ["Entropy"], "source", 0.25),

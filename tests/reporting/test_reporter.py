@@ -117,7 +117,7 @@ def test_the_diagnosis_reaches_wandbs_config_each_time_that_it_changes():
     actions, target = [], loader(blobs([40, 30, 20], shift=1.5, seed=1)[0], batch_size=45)
     with mock.patch("lightning_ctc.reporting.reporter.log_figures"):
         fit(Adam(), DomainAdaptation(target), source=loader(*blobs([60] * 3)), max_steps=50, logger=WandbLogger("."))
-    assert actions[0] == "wait" and actions[1:] == ["sharpen"]
+    assert actions == ["wait", "sharpen", "sharpen"]  # The last time, it says what labels would add.
 
 
 def test_a_loss_alone_gets_the_same_from_one_callback():
