@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 import sys
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, MMD, Domain, DomainAdaptation, adapt_model, distributed
 from lightning_ctc.priors import BBSE, MLLS
+from tests import uneven_ranks
 from tests.capture.steps import Stepping, in_order
 from tests.helpers import (
     LOSSES,
@@ -53,7 +55,7 @@ def source_batches(sizes=None):
     return DataLoader(batches, batch_size=None)
 
 
-def train(model, *callbacks, source=None, ckpt_path=None, **options):
+def train(model, *callbacks, source=None, validation=None, ckpt_path=None, **options):
     ranks = (
         {"strategy": DDPStrategy(timeout=timedelta(seconds=321)), "devices": RANKS // NODES, "num_nodes": NODES}
         if RANKS > 1
@@ -61,7 +63,7 @@ def train(model, *callbacks, source=None, ckpt_path=None, **options):
     )
     trainer = make_trainer(*callbacks, use_distributed_sampler=False, **ranks, **options)
     with without_verdicts():
-        trainer.fit(model, source or source_batches(), ckpt_path=ckpt_path)
+        trainer.fit(model, source or source_batches(), validation, ckpt_path=ckpt_path)
 
 
 def target():
@@ -210,6 +212,22 @@ def averaged_and_saved():
     return {"model": model.state_dict(), "saved": saved, "source prior": adapt.source_prior}
 
 
+def several_targets():
+    targets = {
+        name: loader(blobs([6, 4, 2], shift=shift, seed=1)[0], batch_size=12 // RANKS)
+        for name, shift in (("a", 1.0), ("b", -1.0))
+    }
+    model, adapt = Model(), DomainAdaptation(targets, losses=[CTC(), CDAN()], optimizer=sgd, seed=0)
+    train(model, adapt)
+    return {"model": model.state_dict()} | {name: adapt.for_target(name).target_prior for name in targets}
+
+
+def uneven():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return uneven_ranks.every_run(train, RANK)
+
+
 def estimators_alone():
     (x, y), target_x = blobs([20, 20, 20], spread=2), blobs([40, 15, 5], seed=1, spread=2)[0]
     results = {}
@@ -262,12 +280,15 @@ def every_loss():
         **{task: dense(task) for task in ("pixels", "tokens", "labels")},
         "few and unknown": with_labels_and_unknown_rows(),
         "trained": already_trained(),
+        "several targets": several_targets(),
         "resumed": resumed(),
         "averaged": averaged_and_saved(),
         "estimators": estimators_alone(),
         "collectives": collectives(),
         "timeout": side_group_timeout(),
         "composed": composed_step(),
+        # Last, as it leaves the collectives wrapped.
+        "uneven ranks": uneven() if RANKS > 1 else None,
     }
 
 

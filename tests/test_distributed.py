@@ -4,12 +4,13 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_ctc import CDAN, CTC, DomainAdaptation
-from tests import ranks
+from tests import ranks, uneven_ranks
 from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, sgd, source_loader, target_loader
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
@@ -56,6 +57,7 @@ def two_ranks(tmp_path_factory):
         "manual",
         "accumulated",
         "uneven callback",
+        "several targets",
         "resumed",
         "averaged",
         "estimators",
@@ -79,6 +81,13 @@ def test_two_ranks_equal_one_process(two_ranks, case):
 def test_a_default_step_makes_two_collectives(two_ranks):
     assert two_ranks[0]["collectives"] == 0
     assert [result["collectives"] for result in two_ranks[1]] == [2, 2]
+
+
+def test_both_ranks_make_the_same_collective_calls_whatever_differs_between_them(two_ranks):
+    first, second = (result["uneven ranks"] for result in two_ranks[1])
+    assert first == second and all(len(calls) > 50 for _, _, calls in first.values())
+    assert {kind for kinds, _, _ in first.values() for kind in kinds} == set(uneven_ranks.DIFFERENCES)
+    assert {action for (recipe, _), (_, action, _) in first.items() if recipe == "default"} >= {"sharpen"}
 
 
 def test_the_side_group_takes_the_strategys_timeout(two_ranks):
@@ -122,4 +131,16 @@ def test_the_users_own_check_passes_under_lightnings_ddp_launcher():
     command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cpu"]
     output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
     assert output.returncode == 0, output.stderr
-    assert "2 devices equal one" in output.stdout
+    assert output.stdout.count("2 devices equal one") == 2
+
+
+def test_the_recipe_runs_on_two_ranks_with_wandb_and_saves_an_adapted_checkpoint():
+    command = [sys.executable, ROOT / "recipes/finetune.py", "--config", ROOT / "recipes/finetune.yaml"]
+    command += ["--model.backbone=test_resnet", "--model.pretrained=false", "--trainer.max_steps=4"]
+    command += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
+    output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
+    assert output.returncode == 0, output.stderr
+    best = torch.load(output.stdout.rpartition("ship is in ")[2].strip(), weights_only=True)
+    state = best["callbacks"]["DomainAdaptation"]
+    assert [loss["name"] for loss in state["recipe"]["losses"]] == ["CTC", "CDAN"] and state["correction"]
+    assert any(Path("wandb").glob("offline-run-*"))

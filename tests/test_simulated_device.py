@@ -4,7 +4,6 @@ To add a case, add a line to `SCENARIOS`. All of them run in one subprocess; to 
 `python -m tests.test_simulated_device NAME`, which lets its error through.
 """
 
-import operator
 import os
 import subprocess
 import sys
@@ -198,12 +197,12 @@ class Waits(L.Callback):
 
     def __init__(self, adapt):
         self.adapt, self.found, self.ordinary_steps = adapt, [], 0
-        self.known, self.excuses_next = (None, None), True
+        self.known, self.excuses_next = None, True
 
     def on_train_batch_end(self, trainer, model, *args):
         log, planner = simulated_device.log, self.adapt and self.adapt._fit.run.planner
-        known = (planner.evidence, planner.plan) if planner else (None, None)
-        diagnosed, self.known = any(map(operator.is_not, known, self.known)), known
+        known = planner.found if planner else None
+        diagnosed, self.known = known is not self.known, known
         if not (self.excuses_next or diagnosed or trainer.is_last_batch):
             uploads = [f"upload at {place}" for place in log.uploads if not place.startswith(_BATCH_TRANSFER)]
             self.found, self.ordinary_steps = self.found + log.reads + uploads, self.ordinary_steps + 1
@@ -267,6 +266,23 @@ def autocast_in_a_loss():
     return seen
 
 
+def mixup_on_the_device():
+    class Mixing(Model):
+        def training_step(self, batch, batch_idx):
+            share, labels = torch.rand(len(batch[1]), 1, device=self.device), F.one_hot(batch[1], 3).float()
+            return F.cross_entropy(self(batch[0].lerp(batch[0].flip(0), share)), labels.lerp(labels.flip(0), share))
+
+    adapt = DomainAdaptation(loader(blobs([90, 20, 10], seed=1)[0], batch_size=ROWS))
+    fit(
+        Mixing(),
+        adapt,
+        source=loader(*blobs([40] * 3), batch_size=ROWS),
+        max_steps=2,
+        **simulated_device.trainer_options(),
+    )
+    return adapt.diagnosis.found
+
+
 def the_device_itself():
     x, log, refused = torch.ones(3).to(simulated_device.NAME), simulated_device.log, []
     for mix in (
@@ -286,7 +302,10 @@ def the_device_itself():
 
 
 def everything():
-    found, others = {}, {work.__name__: work for work in (for_mps, autocast_in_a_loss, the_device_itself)}
+    found, others = (
+        {},
+        {work.__name__: work for work in (for_mps, autocast_in_a_loss, mixup_on_the_device, the_device_itself)},
+    )
     for name, work in ({name: partial(on_both, name) for name in SCENARIOS} | others).items():
         try:
             found[name] = work()
@@ -322,7 +341,12 @@ def test_losses_run_outside_any_devices_autocast(on_device):
     assert outcome(on_device, "autocast_in_a_loss") == [False]
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+def test_mixup_that_is_drawn_on_the_device_is_seen(on_device):
+    assert "mixes its rows" in outcome(on_device, "mixup_on_the_device")
+
+
+# The device draws other random numbers.
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "dropout"])
 def test_the_device_equals_the_cpu(on_device, name):
     found = outcome(on_device, name)
     torch.testing.assert_close(found["device"], found["cpu"], atol=1e-5, rtol=0)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_ctc._batches import Path, find_labels
 from lightning_ctc.distributed import gather_objects
 from lightning_ctc.functional._labels import memberships
+from lightning_ctc.tasks.base import Task
 
 #: More names than this are taken for the rows' own ids.
 MOST_SOURCES = 1000
@@ -40,6 +41,8 @@ class Sources:
         self._loaders = loaders
         self._pending: list[tuple[list[str], Tensor]] = []
         self._names: list[str] = []
+        #: Of all sources' rows in the latest batch.
+        self.labels: Tensor | None = None
 
     def receive(self, batch: Any, labels_in: Callable[[Any], Tensor | None]) -> None:
         paths, parts = list(loaders_in(self._loaders())), list[tuple[list[str], Tensor | None]]()
@@ -58,6 +61,8 @@ class Sources:
             found = {"/".join(map(str, path)): find_labels(reduce(getitem, path, batch)) for path in paths}
             parts = [([name] * len(x), x) for name, x in found.items() if x is not None and x.ndim]
         self._names = [name for names, _ in parts for name in names]
+        kept = [x for _, x in parts if x is not None]
+        self.labels = torch.cat(kept) if len({x.shape[1:] for x in kept}) == 1 else None
         self._pending += [
             (names, x.detach().to("cpu", copy=True)) for names, x in parts if x is not None and x.ndim < 3
         ]
@@ -67,10 +72,11 @@ class Sources:
         names = self._names if len(self._names) == rows else [""] * rows
         return torch.tensor([zlib.crc32(name.encode(errors="replace")) % 2**24 for name in names], dtype=torch.float32)
 
-    def count_now(self, num_classes: int) -> None:
+    def count_now(self, task: Task) -> None:
         """Every rank must call it."""
         pending, self._pending, own = self._pending, [], dict[str, Tensor]()
         for names, labels in pending:
+            labels, num_classes = labels if task.has_logits else task.encode(labels), task.num_classes
             labels = labels.flatten() if labels.numel() == len(labels) else labels
             if labels.shape[1:] in ((), (num_classes,)):
                 for name, row in zip(names, memberships(labels, num_classes).float().clamp_min(0), strict=True):

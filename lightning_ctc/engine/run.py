@@ -147,7 +147,7 @@ class Run:
                 self.check()
             self.steps += 1
             if self._has_sources and self.steps % COUNT_PERIOD == 0:
-                self.sources.count_now(self.task.num_classes)
+                self.sources.count_now(self.task)
             if self.planner.is_due(self.task, progress):
                 self._change_plan(self.learner, self.task)
             return task_loss if outcome.total is None else task_loss + outcome.total
@@ -189,7 +189,7 @@ class Run:
         if self.learner is not None and self.task is not None:
             self.learner.count_now()
             if self._has_sources:
-                self.sources.count_now(self.task.num_classes)
+                self.sources.count_now(self.task)
 
     def target_states(self) -> dict[str, dict[str, Any]]:
         found = self.planner.found
@@ -233,6 +233,8 @@ class Run:
             domains = self.tap.domains(task_loss)
         if domains is None:
             return None
+        # Before any reading, which would end what the tap keeps of this step.
+        own = None if self._labelled is None else self._labelled.loss(self.tap)
         with no_autocast(self.loop.device):
             task = self.task or self._find_task(domains[0])
             assert self.tap.trace is not None
@@ -243,7 +245,7 @@ class Run:
                 self.tap.keep_apart()
             learner = self.learner or self._start(rows.source.features)
             outcome = self._evaluate(learner, task, rows)
-        if self._labelled is not None and (own := self._labelled.loss(self.tap)) is not None:
+        if own is not None:
             weight = (self.planner.plan or self.options.config).labelled_weight
             outcome = outcome.plus("labelled_target", plain(own).mean(), weight)
 
@@ -298,9 +300,12 @@ class Run:
 
     def _labels_in(self, batch: Any) -> Tensor | None:
         """The batch's classes, if they can be told without following the step."""
-        if self.task is None or not self.task.has_one_class:
+        if self.task is None or self.task.multilabel or self.task.has_positions:
             return None
         labels = self.tap.labels_in(batch)
+        labels = self.sources.labels if labels is None else labels
+        if not self.task.has_logits:
+            return None if labels is None else self.task.encode(labels)
         return (
             labels.clone() if labels is not None and labels.shape[1:] in ((), (1,), (self.task.num_classes,)) else None
         )
