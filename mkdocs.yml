@@ -48,6 +48,8 @@ nav:
   - Use:
       - guide.md
       - A trained model: trained.md
+      - labels.md
+      - Several domains: domains.md
       - compare.md
       - tracking.md
       - Many GPUs: distributed.md
@@ -58,6 +60,7 @@ nav:
       - segmentation.md
       - tagging.md
       - Multi-label: multilabel.md
+      - regression.md
       - linear.md
   - Reference:
       - api.md

@@ -191,7 +191,7 @@ def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells
         for own, other in runs:
             right = [x == "1" for row, x in enumerate(other["right"]) if row not in own["asked"]]
             own["labelled gain"] = own["labelled accuracy"] - 100 * np.mean(right)
-        gains, names = table("labelled gain"), ("recall", "Brier", "prior L1", "covered", "width")
+        gains, shown = table("labelled gain"), ("recall", "Brier", "prior L1", "covered", "width")
         harmed, worst = (
             sum(of_cell("labelled gain", cell) < -HARM for cell in cells),
             min(own["labelled gain"] for own, _ in runs),
@@ -199,7 +199,7 @@ def summarize(method: str, results: dict[tuple[Any, ...], dict[str, Any]], cells
         print(f"with {LABELS} labels: gain {gains.mean():+.1f}, by condition", *(f"{x:+.1f}" for x in gains.mean(0)))
         print(
             f"{harmed} cells harmed, worst run {worst:+.1f}",
-            *(f"{x} {table(f'labelled {x}').mean():.3f}" for x in names),
+            *(f"{x} {table(f'labelled {x}').mean():.3f}" for x in shown),
             sep=", ",
             flush=True,
         )

@@ -140,7 +140,7 @@ def test_the_recipe_runs_on_two_ranks_with_wandb_and_saves_an_adapted_checkpoint
     command += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
     output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
     assert output.returncode == 0, output.stderr
-    best = torch.load(output.stdout.rpartition("ship is in ")[2].strip(), weights_only=True)
+    best = torch.load(output.stdout.rpartition("ship is in ")[2].splitlines()[0], weights_only=True)
     state = best["callbacks"]["DomainAdaptation"]
     assert [loss["name"] for loss in state["recipe"]["losses"]] == ["CTC", "CDAN"] and state["correction"]
     assert any(Path("wandb").glob("offline-run-*"))

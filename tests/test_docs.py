@@ -17,7 +17,7 @@ from tests.helpers import ROOT, Model, blobs, fit, loader, without_verdicts
 
 PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 #: A reader can paste these as they are, so they get no names from `usual_names`.
-WHOLE = ("tutorial", "compare", "segmentation", "tagging", "multilabel")
+WHOLE = ("tutorial", "compare", "segmentation", "tagging", "multilabel", "regression")
 MOST_STEPS = 4
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -53,6 +53,7 @@ def usual_names():
         "held_out_source_loader": loader(*blobs([16, 16, 16], seed=2)),
         "target_rows": target_x,
         "target_loader": loader(target_x, batch_size=24),
+        "other_target_loader": loader(blobs([16, 32, 48], seed=3)[0], batch_size=24),
         "labelled_loader": loader(target_x[:9], target_y[:9]),
         "label_of": target_y.__getitem__,
         "X": x.numpy(),

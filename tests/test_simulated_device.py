@@ -162,8 +162,12 @@ SCENARIOS = {
         data=lambda: classes(0.0, (144, 144)),
         action="correct",
     ),
+    "regression by default": Scenario(
+        stepping(lambda model, x, y: F.mse_loss(model(x)[:, 0], y), outputs=1), data=numbers
+    ),
     "regression": Scenario(
         stepping(lambda model, x, y: F.mse_loss(model(x)[:, 0], y), outputs=1),
+        using(lambda: [CIC()]),
         data=numbers,
         action="align",
         resumes=True,
@@ -280,7 +284,7 @@ def mixup_on_the_device():
         max_steps=2,
         **simulated_device.trainer_options(),
     )
-    return adapt.diagnosis.found
+    return [adapt.diagnosis.found]
 
 
 def the_device_itself():
@@ -342,7 +346,7 @@ def test_losses_run_outside_any_devices_autocast(on_device):
 
 
 def test_mixup_that_is_drawn_on_the_device_is_seen(on_device):
-    assert "mixes its rows" in outcome(on_device, "mixup_on_the_device")
+    assert "mixes its rows" in outcome(on_device, "mixup_on_the_device")[0]
 
 
 # The device draws other random numbers.

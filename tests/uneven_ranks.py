@@ -103,7 +103,7 @@ def one_run(train, recipe, seed, rank):
 def every_run(train, rank):
     def noting(name, original):
         def noted(*args, **kwargs):
-            tensors = [x for x in args if isinstance(x, torch.Tensor)]
+            tensors = [x for x in args if isinstance(x, torch.Tensor) and "object" not in name]
             calls.append((name, [(tuple(x.shape), str(x.dtype)) for x in tensors]))
             return original(*args, **kwargs)
 

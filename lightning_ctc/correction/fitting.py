@@ -110,8 +110,6 @@ def _fit_classes(request: Request, reader: Reader, model: nn.Module, config: Con
         )
         known, share = target if aside.all() else target.only(~aside), float(aside.float().mean())
     if request.estimates:
-        if not reader.may_be_sorted and reader.is_stream and _is_one_class(known, config) and not reader.reaches_end:
-            evidence = Evidence(basis="partial")
         estimate = estimate_classes(
             source, known, request.source_counts, request.prior, evidence, config, is_adapted=request.is_adapted
         )
@@ -165,11 +163,6 @@ def _fit_dense(request: Request, reader: Reader, model: nn.Module, config: Confi
         # The offsets may suit the target's statistics alone.
         return Correction(estimate=correction.estimate._replace(offsets=None)), evidence
     return correction, evidence
-
-
-def _is_one_class(target: Outputs, config: Config) -> bool:
-    """The start of a sorted stream would look so."""
-    return bool(target.logits.argmax(1).bincount().max() > config.most_streamed_share * len(target.logits))
 
 
 def _normalization(request: Request, reader: Reader, config: Config) -> Correction:

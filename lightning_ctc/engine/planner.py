@@ -8,6 +8,9 @@ from lightning_ctc.capture.outputs import Outputs
 from lightning_ctc.capture.reader import Reader
 from lightning_ctc.capture.tap import Tap
 from lightning_ctc.correction.dense import balance_alone
+from lightning_ctc.correction.fitting import corrected
+from lightning_ctc.correction.statistics import target_statistics
+from lightning_ctc.correction.value import Correction
 from lightning_ctc.data.targets import Targets
 from lightning_ctc.distributed import gather_objects
 from lightning_ctc.engine.options import Options
@@ -103,7 +106,8 @@ class Planner:
             return Evidence(basis="mixing")
         target = reader.target(task, rows, features=True)
         if trained is not None and not trained.has_source and target is not None:
-            return self._in_order(diagnose_without_source(target, trained.moments_left, self._config), target, reader)
+            evidence = diagnose_without_source(target, trained.moments_left, self._config)
+            return self._in_order(self._with_own_statistics(evidence, task, reader), None, target, reader)
         source = reader.source(task, rows, features=True)
         if source is None or target is None:
             return Evidence(basis="no rows")
@@ -115,12 +119,24 @@ class Planner:
             validation = partial(reader.validation, task, rows)
             evidence = allow_for_augmentation(evidence, views, validation, target, self._config)
         evidence = evidence if task.has_logits else for_regression(evidence, source, target)
-        return self._in_order(evidence, target, reader)
+        return self._in_order(evidence, source, target, reader)
 
-    def _in_order(self, evidence: Evidence, target: Outputs, reader: Reader) -> Evidence:
+    def _with_own_statistics(self, evidence: Evidence, task: Task, reader: Reader) -> Evidence:
+        """Through the source's BatchNorm statistics, a far target is all one class, and seems to overlap."""
+        model, rows = self._tap.model, self._config.diagnosed_rows(task.num_classes)
+        tracking = {x for x in self._tap.statistics.layers if x.training and x.running_mean is not None}
+        if evidence.shift != "inputs" or evidence.target_disagreement is None or not tracking:
+            return evidence
+        norms = {name: layer for name, layer in model.named_modules() if layer in tracking}
+        with corrected(model, Correction(statistics=target_statistics(norms, partial(reader.pass_target, task, rows)))):
+            target = reader.target(task, rows, features=True)
+        own = 1.0 if target is None else prediction_disagreement(target)
+        return dataclasses.replace(evidence, target_disagreement=min(evidence.target_disagreement, own))
+
+    def _in_order(self, evidence: Evidence, source: Outputs | None, target: Outputs, reader: Reader) -> Evidence:
         if not reader.is_stream:
             return evidence
-        return allow_for_order(evidence, target, self._config, is_whole=reader.reaches_end)
+        return allow_for_order(evidence, source, target, self._config, is_whole=reader.reaches_end)
 
     def _review(self, earlier: Evidence, task: Task, reader: Reader) -> Evidence:
         evidence = dataclasses.replace(earlier, is_reviewed=True)

@@ -21,7 +21,7 @@ class Config:
     #: A stream is sorted when rows that come together are more alike than chance by this many standard deviations.
     most_serial_likeness: float = 4.0
     #: Of a stream that cannot be read to its end, a sample with more than this share of one class proves nothing.
-    most_streamed_share: float = 0.9
+    most_streamed_share: float = 0.8
     #: Without the source, they differ when BatchNorm's unexplained moments have a mean square above this.
     most_moments: float = 0.008
 
@@ -50,6 +50,8 @@ class Config:
     cic_weight: float = 10.0
     #: In a run that sharpens. Where the classes overlap, CIC starts at once.
     cic_delay: float = 0.25
+    #: CIC's term that matches each class between several sources.
+    between_sources: float = 0.0
     mcc_weight: float = 1.0
     mcc_temperature: float = 2.3
     mcc_memory: float = 0.9

@@ -14,6 +14,7 @@ from lightning_ctc.functional._diagnosis import (
     serial_likeness,
     shift_over_augmentation,
 )
+from lightning_ctc.functional._prior import estimate_prior
 from lightning_ctc.policy.config import Config
 
 #: The test that found the kind of shift, or else the reason why none could.
@@ -104,13 +105,23 @@ def allow_for_rare_classes(
     return replace(evidence, shift="balance", residual=found.residual) if found.shift == "balance" else evidence
 
 
-def allow_for_order(evidence: Evidence, target: Outputs, config: Config, *, is_whole: bool) -> Evidence:
+def allow_for_order(
+    evidence: Evidence, source: Outputs | None, target: Outputs, config: Config, *, is_whole: bool
+) -> Evidence:
     """For a target that is a stream. ``is_whole`` says that its sample was spread over all of it."""
     is_sorted = serial_likeness(target.features) > config.most_serial_likeness
+    if is_whole:
+        return replace(evidence, is_sorted=is_sorted)
+    shares = (
+        target.logits.softmax(1).mean(0)
+        if source is None
+        else estimate_prior(source.features, source.labels, target.features)
+    )
+    # The start of a sorted stream is all of one class.
     return (
-        replace(evidence, is_sorted=is_sorted)
-        if is_whole or not is_sorted
-        else Evidence(basis="partial", is_sorted=True)
+        Evidence(basis="partial", is_sorted=True)
+        if is_sorted or shares.max() > config.most_streamed_share
+        else evidence
     )
 
 

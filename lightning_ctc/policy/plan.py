@@ -167,7 +167,11 @@ def _losses(rule: str, setting: Setting, config: Config) -> list[LossSpec]:
     )
     neighbors = {"weight": on * config.neighbor_weight, "memory": memory}
     clusters = {"weight": on * config.cluster_weight}
-    cic = {"weight": config.cic_weight if setting.has_source else 0, "joint": True}
+    cic = {
+        "weight": config.cic_weight if setting.has_source else 0,
+        "joint": True,
+        "between_sources": config.between_sources,
+    }
     if rule == "overlap":
         return [(CIC, cic), (NeighborAgreement, neighbors | {"delay": config.neighbor_delay})]
     if action == "sharpen":

@@ -33,6 +33,7 @@ def test_each_point_of_the_sweep_logs_its_metric_to_wandb(monkeypatch):
     for value in choices["values"]:
         monkeypatch.setenv("WANDB_RUN_ID", value)
         arguments = subprocess.check_output([*shell, f"--{name}={value}"], text=True).split()
+        arguments = [argument for argument in arguments if not argument.startswith(("--source", "--target"))]
         small = ["--source=source", "--target=target", *SMALL, "--num_workers=0", "--trainer.max_steps=2"]
         assert exit_code(start(*arguments, *small)) == 0, Path("job.log").read_text(encoding="utf-8")
         (loss,) = checkpoint(f"runs/{value}")["callbacks"]["DomainAdaptation"]["recipe"]["losses"]

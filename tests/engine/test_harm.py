@@ -72,6 +72,17 @@ def test_a_rare_source_class_is_seldom_taken_for_a_shift_of_the_inputs():
     assert [shift(seed) for seed in range(16)].count("inputs") <= 2
 
 
+def test_without_the_source_a_target_that_lies_far_along_one_class_gains():
+    plain, (x, y) = (
+        train(None, loader(*blobs([200] * 3, spread=0.5), batch_size=60), norm=True)[0],
+        blobs([200] * 3, spread=0.5, seed=1),
+    )
+    x = x + 8 * torch.eye(6)[0]
+    with without_verdicts():
+        result = adapt_model(plain.eval(), loader(x, batch_size=60), steps=20, progress_bar=False)
+    assert accuracy(plain, x, y) < 0.5 and accuracy(result.model, x, y) > 0.95
+
+
 def test_a_deployed_model_is_corrected_again_without_stacking():
     plain, months = train(None, loader(*blobs([300] * 3, spread=2.0), batch_size=60))[0], {}
     monitor = PriorMonitor(plain, loader(*blobs([300] * 3, spread=2.0, seed=5), batch_size=300))
