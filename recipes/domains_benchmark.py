@@ -108,10 +108,10 @@ def tables(root: Path, name: str, seed: int) -> dict[str, list[float]]:
         ours = PriorCorrectedClassifier(boosted).fit(x, y, X_target=rows)
         found["none"].append(100 * ours.estimator_.score(rows, truth))
         found["ours"].append(100 * ours.score(rows, truth))
-        both, domain = np.concatenate([x, rows]), np.repeat([1, -2], [len(x), len(rows)])
+        both, domain = np.concatenate([x, rows], dtype=float), np.repeat([1, -2], [len(x), len(rows)])
         for key, adapter in (
             ("skada's CORAL", skada.CORALAdapter()),
-            ("skada's linear transport", skada.LinearOTMappingAdapter()),
+            ("skada's linear transport", skada.LinearOTMappingAdapter(reg=1e-4)),
         ):
             moved = adapter.fit_transform(both, np.append(y, [-1] * len(rows)), sample_domain=domain)
             found[key].append(100 * clone(boosted).fit(moved[: len(x)], y).score(moved[len(x) :], truth))

@@ -40,7 +40,8 @@ class Timed(L.LightningModule):
     def __init__(self, net: nn.Module, target: DataLoader) -> None:
         super().__init__()
         self.net, self.target = net, target
-        self.times: list[float] = []
+        #: A GPU stamps its own queue, so that timing a step does not wait for it.
+        self.times: list[Any] = []
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         x, y = batch
@@ -52,7 +53,11 @@ class Timed(L.LightningModule):
         self.batches = iter(self.target)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.times.append(now(self.device.type))
+        if self.device.type == "cuda":
+            self.times.append(torch.cuda.Event(enable_timing=True))
+            self.times[-1].record()
+        else:
+            self.times.append(now(self.device.type))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 1e-4)
@@ -75,7 +80,8 @@ def step_times(
     net: nn.Module, shape: tuple[int, ...], batch: int, steps: int, options: argparse.Namespace
 ) -> tuple[Tensor, Tensor]:
     """The milliseconds of each hand-written step, and of the callback's step after it."""
-    rows, labels = torch.randn(4 * batch, *shape), torch.arange(4 * batch) % 10
+    # On the device already, so that no step waits for the host to collate and copy its rows.
+    rows, labels = torch.randn(4 * batch, *shape).to(options.device), (torch.arange(4 * batch) % 10).to(options.device)
     source, target = (
         DataLoader(data, batch, sampler=torch.randint(len(rows), (2 * steps * batch,)).tolist())
         for data in (TensorDataset(rows, labels), TensorDataset(rows + 1))
@@ -84,7 +90,9 @@ def step_times(
     model, adapt = Timed(net, target), EveryOtherStep(target)
     settings = {"accelerator": options.device, "devices": 1, "precision": options.precision, "barebones": True}
     L.Trainer(max_epochs=1, callbacks=adapt, **settings).fit(model, source)
-    durations = 1000 * torch.tensor(model.times, dtype=torch.float64).diff()[2:]
+    now(options.device)
+    times = [model.times[0].elapsed_time(x) / 1000 for x in model.times] if options.device == "cuda" else model.times
+    durations = 1000 * torch.tensor(times, dtype=torch.float64).diff()[2:]
     return durations[:-1:2], durations[1::2]
 
 
@@ -181,7 +189,11 @@ class Segmenting(L.LightningModule):
         return loss if self.target is None else loss + self.net(self.target.to(self.device)).mean()
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.times.append(now(self.device.type))
+        if self.device.type == "cuda":
+            self.times.append(torch.cuda.Event(enable_timing=True))
+            self.times[-1].record()
+        else:
+            self.times.append(now(self.device.type))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 1e-4)

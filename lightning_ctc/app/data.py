@@ -6,7 +6,7 @@ from typing import Any
 
 import lightning
 from lightning.fabric.utilities.seed import pl_worker_init_function
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from lightning_ctc.app.classes import class_indices, class_names
 from lightning_ctc.app.classifier import transform_for
@@ -55,11 +55,12 @@ class ImageDomains(lightning.LightningDataModule):
             return columns._replace(rows=rows[domain], rows_option=f"--{domain}_rows")
 
         self.sources = [read(path, chosen("source"), labelled=True, training=True) for path in sources]
+        self.source_names = list(_by_name(sources, "--source"))
         # The columns that were named for the source's table need not be in the others.
         columns = columns._replace(required=all(path.is_dir() for path in sources))
         self.targets = {
             name: read(path, chosen("target"), labelled=False, training=True)
-            for name, path in _by_name(targets).items()
+            for name, path in _by_name(targets, "--target").items()
         }
         self.labelled_target = None
         if labelled_target is not None:
@@ -90,7 +91,8 @@ class ImageDomains(lightning.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         ranks = self.trainer.world_size if self.trainer else 1
-        pooled: Any = ConcatDataset(self.sources)
+        named = [_Named(images, name) for images, name in zip(self.sources, self.source_names, strict=True)]
+        pooled: Any = ConcatDataset(named if len(named) > 1 else self.sources)
         pooled.classes, is_large = self.classes, len(pooled) >= self.batch_size * ranks
         return self._loader(pooled, shuffle=True, drop_last=is_large, worker_init_fn=_start_source_worker)
 
@@ -114,13 +116,26 @@ class ImageDomains(lightning.LightningDataModule):
         return DataLoader(images, self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
 
 
-def _by_name(paths: list[Path]) -> dict[str, Path]:
+class _Named(Dataset[tuple[Any, ...]]):
+    """Each item ends in its source's name."""
+
+    def __init__(self, images: Images, name: str) -> None:
+        self._images, self._name = images, name
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return *self._images[index], self._name
+
+
+def _by_name(paths: list[Path], option: str) -> dict[str, Path]:
     """Each is named by the shortest end of its path that tells them all apart."""
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         named = {"/".join(path.parts[-depth:]): path for path in paths}
         if len(named) == len(paths):
             return named
-    raise ValueError("A --target is given twice. Give each once.")
+    raise ValueError(f"A {option} is given twice. Give each once.")
 
 
 def _start_source_worker(worker_id: int) -> None:

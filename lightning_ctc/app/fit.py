@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,10 @@ def fit(arguments: list[str]) -> None:
     pixel_range = model.hparams["pixel_range"]
     options = as_values(parser, config) | {"classes": data.classes, "pixel_range": pixel_range}
     built = parser.instantiate(wandb_run.with_stored_id(config, run))
-    adaptation = DomainAdaptation(**vars(built.adaptation), labelled_target=data.labelled_target_dataloader())
+    source_domain = itemgetter(2) if len(data.sources) > 1 else None
+    adaptation = DomainAdaptation(
+        **vars(built.adaptation), labelled_target=data.labelled_target_dataloader(), source_domain=source_domain
+    )
     last = last_checkpoint(run, config.checkpoint_every)
     opening = _OpenRun(run, as_yaml(parser, config), options, last.save)
     callbacks = [adaptation, _DropUntrueWarnings(), opening, SaveOnSigterm(last.save), last]

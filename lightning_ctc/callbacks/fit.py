@@ -14,7 +14,7 @@ from lightning_ctc._isolation import derive_seed
 from lightning_ctc.callbacks.loop_hooks import loop_hooks
 from lightning_ctc.callbacks.progress import position, progress
 from lightning_ctc.callbacks.saver import Saver
-from lightning_ctc.callbacks.support import check_optimizers, check_sharding
+from lightning_ctc.callbacks.support import check_cuda_graphs, check_optimizers, check_sharding
 from lightning_ctc.capture.patches import Patches
 from lightning_ctc.capture.recording import FUNCTION
 from lightning_ctc.capture.tracing import no_head_error
@@ -49,6 +49,7 @@ class Fit:
         model = trainer.lightning_module
         check_optimizers(trainer)
         check_sharding(trainer, model)
+        check_cuda_graphs(model, model.device)
         self.trainer, self._model, self._callback = trainer, model, callback
         self._target, self._batch_size = target, batch_size
         self._patches, self._lasting = Patches(), Patches()

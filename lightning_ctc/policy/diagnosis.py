@@ -83,11 +83,8 @@ def for_regression(evidence: Evidence, source: Outputs, target: Outputs) -> Evid
     own, other = (
         rows / rows.std().clamp_min(1e-12) for rows in (x.features - x.features.mean(0) for x in (source, target))
     )
-    between = ((source.labels.T @ own).square().sum(1) / source.labels.sum(0).clamp_min(1)).sum()
     distance = math.hypot(*residual_shift(own, source.labels, other)[1:])
-    return replace(
-        evidence, standardized_distance=distance, explained=float(between / own.square().sum().clamp_min(1e-12))
-    )
+    return replace(evidence, standardized_distance=distance, explained=_explained(source))
 
 
 def allow_for_rare_classes(
@@ -112,17 +109,10 @@ def allow_for_order(
     is_sorted = serial_likeness(target.features) > config.most_serial_likeness
     if is_whole:
         return replace(evidence, is_sorted=is_sorted)
-    shares = (
-        target.logits.softmax(1).mean(0)
-        if source is None
-        else estimate_prior(source.features, source.labels, target.features)
-    )
-    # The start of a sorted stream is all of one class.
-    return (
-        Evidence(basis="partial", is_sorted=True)
-        if is_sorted or shares.max() > config.most_streamed_share
-        else evidence
-    )
+    # A large shift can pass for one class too.
+    is_near = evidence.distance <= evidence.balance_distance
+    is_partial = is_sorted or (is_near and _is_one_class(source, target, config))
+    return Evidence(basis="partial", is_sorted=True) if is_partial else evidence
 
 
 def allow_for_augmentation(
@@ -163,6 +153,20 @@ def diagnose_without_source(target: Outputs, moments_left: float | None, config:
 
 def prediction_disagreement(outputs: Outputs) -> float:
     return neighbor_disagreement(outputs.features, outputs.logits.argmax(1))
+
+
+def _is_one_class(source: Outputs | None, target: Outputs, config: Config) -> bool:
+    """As the start of a sorted stream is."""
+    if source is None:
+        return bool(target.logits.softmax(1).mean(0).max() > config.most_streamed_share)
+    return bool(estimate_prior(source.features, source.labels, target.features).max() > config.most_streamed_share)
+
+
+def _explained(source: Outputs) -> float:
+    """The share of the features' variance that lies between the classes."""
+    rows = source.features - source.features.mean(0)
+    between = ((source.labels.T @ rows).square().sum(1) / source.labels.sum(0).clamp_min(1)).sum()
+    return float(between / rows.square().sum().clamp_min(1e-12))
 
 
 def _shares_rows(first: Outputs, second: Outputs, share: float) -> bool:

@@ -63,6 +63,8 @@ def test_several_sources_and_targets():
     paint(Path("more"), [4, 4, 16], 10)
     paint(Path("other/target"), [8, 4, 0], 20)
     fit("--source", "source", "more", "--target=target", "--target=other/target", "--trainer.max_steps=4")
+    counts = checkpoint()["callbacks"]["DomainAdaptation"]["source_counts"]
+    assert {name: sorted(x.tolist()) for name, x in counts.items()} == {"source": [8, 8, 8], "more": [4, 4, 16]}
     rows = read_csv("run/prior.csv")
     assert len({row["domain"] for row in rows}) == 2 and max(float(row["source"]) for row in rows) == 0.5
     with pytest.raises(SystemExit, match=r"Name one of .*other/target"):

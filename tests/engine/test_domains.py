@@ -1,11 +1,13 @@
 """Several targets in one fit, and several sources."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
 
 from lightning_ctc import CIC, DomainAdaptation
 from lightning_ctc.functional._transfer import between_sources
@@ -53,6 +55,19 @@ def test_each_target_gets_its_own_prior_and_model_and_fit_leaves_the_uncorrected
         adapt.for_target("west")
     with pytest.raises(RuntimeError, match="for_target"):
         adapt.rows_to_label()
+
+
+def test_wandb_gets_each_targets_diagnosis_prior_and_plot(monkeypatch):
+    for key in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{key}_DIR", str(Path.cwd()))
+    logger = WandbLogger(offline=True)
+    train({"north": NORTH, ODD_NAME: SOUTH}, steps=15, logger=logger)
+    config, files = dict(logger.experiment.config["adaptation"]), Path(logger.experiment.dir)
+    logger.experiment.finish()
+    assert [(own["name"], own["action"]) for own in config["targets"]] == [(ODD_NAME, "correct"), ("north", "correct")]
+    table = json.loads(next(files.glob("media/table/**/*.json")).read_text(encoding="utf-8"))
+    assert [row[:2] for row in table["data"]] == [[name, label] for name in (ODD_NAME, "north") for label in "abc"]
+    assert len(list(files.glob("media/images/**/target_*/prior*"))) == 2
 
 
 def test_only_a_shifted_target_is_trained_on_and_resuming_is_exact():
