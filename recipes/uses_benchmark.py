@@ -3,7 +3,7 @@
     python recipes/wide_benchmark.py DATA defaults --record runs/wide.jsonl --logits runs/logits
     python recipes/uses_benchmark.py DATA trained labelled unknown --logits runs/logits
 
-The first command keeps the runs to compare with. Only `labelled` gives training any target label: three a class.
+The first command keeps the runs that `trained` needs. Only `labelled` gives training any target label: three a class.
 """
 
 import argparse
@@ -86,8 +86,7 @@ def labelled(cell: Cell) -> Scores:
     copies = max(1, round(len(cell.source[1]) / 5 / len(chosen)))
     repeated = [torch.cat([part, *[own] * copies]) for part, own in zip(cell.source, few, strict=True)]
     logits = {
-        "none": cell.earlier("none")["logits"],
-        "defaults": cell.earlier("defaults")["logits"],
+        "none": cell.logits_after(cell.network(), cell.source),
         "rows repeated": cell.logits_after(cell.network(), repeated),
         "labelled_target": cell.logits_after(cell.network(), cell.source, cell.callback(labelled_target=batches(few))),
     }
@@ -120,7 +119,7 @@ def unknown(cell: Cell) -> Scores:
 def cells(options: argparse.Namespace) -> Iterator[Cell]:
     for name in options.families:
         for pair in FAMILIES[name].pairs.split():
-            for condition in CONDITIONS:
+            for condition in options.conditions:
                 for seed in options.seeds:
                     source, target = make_pair(options.data, FAMILIES[name], pair, condition, seed)
                     yield Cell(name, pair, condition, seed, source.tensors, *target.tensors, options.logits)
@@ -143,7 +142,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--logits", type=Path, required=True, help="the folder that wide_benchmark.py filled")
+    parser.add_argument("--logits", type=Path, help="for `trained`: the folder that wide_benchmark.py filled")
+    parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS))
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()

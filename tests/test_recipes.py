@@ -127,7 +127,7 @@ def test_the_wide_benchmark_scores_a_gain_and_keeps_its_runs_for_compare(run, mo
     assert numbers(r"width ([\d.]+)", output)[0] < numbers(r"random rows ([\d.]+)", output)[0]
     output = run("uses_benchmark.py", ".", "trained", "labelled", "--logits=logits", "--families=heart")
     trained, labelled = (list(map(float, line.split()[1:])) for line in output.splitlines() if line.startswith("mean"))
-    assert trained[2] > trained[0] + 3 and labelled[3] > labelled[0] + 3
+    assert trained[2] > trained[0] + 3 and labelled[2] > labelled[0] + 3
 
 
 def test_the_finetuning_benchmark_scores_the_best_checkpoint(monkeypatch):

@@ -93,6 +93,8 @@ def run_demo(seeds: int, steps: int, output: Path) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning.pytorch")
+    # So small a network gains nothing from a second thread, and waits for it on a busy machine.
+    torch.set_num_threads(1)
     source, (images, labels) = load_digits()
     source_prior = source[1].bincount() / len(source[1])
     print(f"Source: {len(source[1]):,} labelled MNIST digits. Target: unlabelled UCI digits, skewed {IMBALANCE} to 1.")

@@ -1,7 +1,6 @@
 """The gain in a score other than accuracy, with bounds that hold for a few labels.
 
 Each bound is a Bayesian bootstrap of the labelled rows, with one more row that is the worst possible for that bound.
-For a mean of bounded values, that is the bound of Gaffke (2005), and for 0 and 1 it is Clopper and Pearson's.
 """
 
 from collections.abc import Callable
