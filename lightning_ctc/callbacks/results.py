@@ -109,6 +109,9 @@ class Results:
         correction, recipe = correction_in(state) or Correction(), state["recipe"]
         is_sharpened = recipe["is_default"] and recipe["losses"] and task.has_one_class
         offsets = correction.estimate.offsets
+        if correction.shifts and correction.obstacle and correction.pool and offsets is not None:
+            # The weights have the offsets from before any label.
+            return correction.estimate.factor * task.adjusted(logits, offsets - correction.pool["offsets"])
         if correction.shifts or (offsets is None and (recipe["reweight"] or is_sharpened)):
             return logits
         offsets = task.bayes_offsets(priors.source, priors.target) if offsets is None else offsets

@@ -48,7 +48,7 @@ def check_cuda_graphs(model: Any, device: torch.device) -> None:
     """With no backward pass pending, a CUDA graph writes each call's outputs over the last one's."""
     for name, module in model.named_modules() if device.type == "cuda" else ():
         compiled = vars(module).get("_compiled_call_impl") or module
-        config = getattr(compiled, "get_compiler_config", dict)() or {}
+        config: dict[str, Any] = getattr(compiled, "get_compiler_config", dict)() or {}
         if config.get("triton.cudagraphs") and not any(x.requires_grad for x in module.parameters()):
             raise RuntimeError(
                 f"The frozen module {name!r} is compiled with CUDA graphs, as by mode='reduce-overhead', so the"

@@ -97,7 +97,8 @@ def explain_changes(correction: Correction, config: Config | None = None) -> lis
     """A sentence for each thing that the correction changed in the model, or failed to."""
     done = ["BatchNorm has the target's statistics."] if correction.statistics else []
     if correction.obstacle is not None:
-        return [*done, OBSTACLES[correction.obstacle]]
+        kept = ["The head keeps its correction from before the labels."] * bool(correction.shifts)
+        return [*done, *kept, OBSTACLES[correction.obstacle]]
     if not correction.shifts:
         return done
     if isinstance(correction.estimate.factor, Tensor):

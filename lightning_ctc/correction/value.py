@@ -112,7 +112,8 @@ class Correction:
             or offsets is None
             or (self.carrier.weight is None and isinstance(self.estimate.factor, Tensor))
         ):
-            return replace(self, shifts={}, obstacle="no bias")
+            # Weights that were fitted to earlier offsets stay.
+            return replace(self, obstacle="no bias")
         shifts = {self.carrier.bias: self.carrier.shift(offsets - offsets.mean() if is_softmax else offsets)}
         return replace(self, shifts=shifts, scales=self.carrier.scales(self.estimate.factor), obstacle=None)
 

@@ -54,7 +54,8 @@ class PriorMonitor:
         else:
             raise TypeError(f"`model` must be an nn.Module or have `predict_proba`, but got {type(model).__name__}.")
         classes = self._source.logits.shape[1]
-        self._names = [str(name) for name in class_names or getattr(model, "classes_", range(classes))]
+        names: Any = getattr(model, "classes_", range(classes)) if class_names is None else class_names
+        self._names = [str(name) for name in names]
         if len(self._names) != classes:
             raise ValueError(f"`class_names` must name all {classes} classes, but has {len(self._names)} names.")
 

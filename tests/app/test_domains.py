@@ -75,3 +75,9 @@ def test_several_sources_and_targets():
     main(["predict", "run", "other/target", "--target=other/target", "--output=out.csv"])
     changed = {now["domain"] for now, before in zip(read_csv("run/prior.csv"), rows, strict=True) if now != before}
     assert changed == {"other/target"} and len(read_csv("out.csv")) == 12
+
+
+def test_a_source_that_shares_no_class_is_refused():
+    save("pets/cat/a.png", "pets/dog/b.png")
+    with pytest.raises(SystemExit, match="shares no class"):
+        fit("--source", "source", "pets")

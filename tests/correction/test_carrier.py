@@ -71,6 +71,15 @@ def test_each_kind_of_head(name):
     assert_suits_the_target(model(X))
 
 
+def test_labels_leave_fitted_weights_as_they_are_and_adjust_logits_adds_the_rest():
+    model = HEADS["no bias"]()
+    adapt, earlier = train(model), model.head.weight.detach().clone()
+    with pytest.warns(UserWarning, match="adjust_logits"):
+        adapt.add_labels(dict.fromkeys(adapt.rows_to_label(), 2))
+    assert model.head.weight.equal(earlier)
+    assert adapt.adjust_logits(model(X)).softmax(1).mean(0)[2] > 0.25
+
+
 @pytest.mark.parametrize("is_in_the_step", [True, False])
 def test_a_log_prior_that_is_added_for_the_loss_alone_or_in_the_model(is_in_the_step):
     prior = (UNEVEN[1].bincount() / 900).log()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import wandb
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
@@ -64,6 +65,8 @@ def test_wandb_gets_each_targets_diagnosis_prior_and_plot(monkeypatch):
     train({"north": NORTH, ODD_NAME: SOUTH}, steps=15, logger=logger)
     config, files = dict(logger.experiment.config["adaptation"]), Path(logger.experiment.dir)
     logger.experiment.finish()
+    # Or later tests would find this one's service.
+    wandb.teardown()
     assert [(own["name"], own["action"]) for own in config["targets"]] == [(ODD_NAME, "correct"), ("north", "correct")]
     table = json.loads(next(files.glob("media/table/**/*.json")).read_text(encoding="utf-8"))
     assert [row[:2] for row in table["data"]] == [[name, label] for name in (ODD_NAME, "north") for label in "abc"]
@@ -132,6 +135,14 @@ def test_each_source_has_its_own_prior_and_all_of_them_count(kind):
     torch.testing.assert_close(adapt.source_priors, {"0": PRIOR, "1": PRIOR.flip(0)})
     torch.testing.assert_close(adapt.source_prior, torch.tensor([0.4, 0.2, 0.4]))
     assert (model(x).softmax(1).mean(0) - PRIOR).abs().max() < 0.08
+
+
+def test_sources_that_each_lack_a_class():
+    rows = {"0": blobs([300, 300, 0], spread=2.0), "1": blobs([0, 300, 300], spread=2.0, seed=1)}
+    adapt = DomainAdaptation(loader(NORTH[0], batch_size=50))
+    fit(TwoLosses(), adapt, source={name: loader(*own, batch_size=30) for name, own in rows.items()}, max_steps=60)
+    assert [prior.tolist() for prior in adapt.source_priors.values()] == [[0.5, 0.5, 0], [0, 0.5, 0.5]]
+    assert (adapt.target_prior - PRIOR).abs().max() < 0.08
 
 
 def test_the_distance_between_sources_is_the_mean_of_each_classes_mmd():

@@ -177,7 +177,7 @@ def test_a_head_that_cannot_carry_the_correction_is_left_and_named():
     with pytest.warns(UserWarning, match="no bias that can carry.*`adjust_logits`"):
         adapt = train(model, source, target)
     assert_same_weights(model, reference, atol=0)
-    assert adapt.adjust_logits(torch.zeros(1, 3)).softmax(1)[0, 0] > 0.6
+    assert adapt.adjust_logits(torch.zeros(1, 3)).softmax(1)[0, 0] > 0.5
     assert adapt.diagnosis.action == "watch" and "is corrected" not in adapt.diagnosis.reason
 
 
