@@ -8,7 +8,7 @@ from lightning_ctc.callbacks.fit import Fit
 from lightning_ctc.correction.prior import PriorCorrection
 from lightning_ctc.correction.value import Correction
 from lightning_ctc.diagnosis import Diagnosis
-from lightning_ctc.engine.checkpoint import RunState, correction_in, diagnosis_in, on_cpu
+from lightning_ctc.engine.checkpoint import RunState, as_only_target, correction_in, diagnosis_in, on_cpu
 from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.priors.running import Priors
 from lightning_ctc.reporting.summary import Facts
@@ -68,9 +68,9 @@ class Results:
         """With several, each one's own results."""
         state: Any = self.state() or {}
         each = {}
-        for name, own in state.get("targets", {}).items():
+        for name in state.get("targets", {}):
             each[name] = Results()
-            each[name].saved = state | own | {"targets": {}}
+            each[name].saved = as_only_target(state, name)
         return each
 
     def facts(self) -> Facts:

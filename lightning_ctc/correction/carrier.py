@@ -40,7 +40,7 @@ def weight_shifts(
     model = replay.extractor.model
     if Shards(model) or task.has_positions or not task.has_logits:
         return {}
-    own, nearest = _parameters_behind(replay)
+    own, nearest = _parameters_behind(model, replay.graph(replay.target_example))
     names = gather_objects(own or (nearest[:2] if _is_adapter(model) else []))[0]
     return gather_objects(fit_weights(replay, names, offsets, batches, multilabel=task.multilabel) if names else {})[0]
 
@@ -49,10 +49,9 @@ def _is_adapter(model: nn.Module) -> bool:
     return any(hasattr(module, "peft_config") for module in model.modules())
 
 
-def _parameters_behind(replay: Replay) -> tuple[list[str], list[str]]:
+def _parameters_behind(model: nn.Module, found: tuple[Tensor, list[Tensor]] | None) -> tuple[list[str], list[str]]:
     """The trained parameters between the head's input and the logits; and all that reach those, nearest first."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in replay.extractor.model.named_parameters()}
-    found = replay.graph(replay.target_example)
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     if found is None:
         return [], []
     own, every = ([names[x] for x in leaves(found[0], stop) if x in names] for stop in (found[1], []))
@@ -61,9 +60,9 @@ def _parameters_behind(replay: Replay) -> tuple[list[str], list[str]]:
 
 def _trained_vectors(replay: Replay) -> list[tuple[str, Tensor]]:
     """Each of the head's trained vectors that has one entry for each logit, with the places of those entries."""
-    model, candidates = replay.extractor.model, []
-    names = [name for name in _parameters_behind(replay)[0] if model.get_parameter(name).squeeze().ndim <= 1]
-    if not names or (found := replay.graph(replay.target_example)) is None:
+    model, found, candidates = replay.extractor.model, replay.graph(replay.target_example), []
+    names = [name for name in _parameters_behind(model, found)[0] if model.get_parameter(name).squeeze().ndim <= 1]
+    if not names or found is None:
         return []
     logits = found[0]
     # Rising, and never 0. They sum to 0, so they pass through a log-softmax as they are.

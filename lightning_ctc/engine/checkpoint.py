@@ -139,6 +139,11 @@ def target_states(state: RunState | None) -> dict[str, Any]:
     return {} if state is None else state.get("targets") or {ONLY: dict(state)}
 
 
+def as_only_target(state: RunState, name: str) -> RunState:
+    """As if the run had had that one of its targets alone."""
+    return cast(RunState, {**state, **state["targets"][name], "targets": {}})
+
+
 def with_targets(shared: dict[str, Any], *each: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The inverse, from the run's state and the parts of each target's."""
     targets = {name: {key: value for part in each for key, value in part[name].items()} for name in each[0]}

@@ -10,7 +10,14 @@ from lightning_ctc._sharding import Shards
 from lightning_ctc.correction.explanation import explain_labels
 from lightning_ctc.correction.labels import with_labels
 from lightning_ctc.correction.value import Correction, holds, read, tensors_of, uncorrected, write
-from lightning_ctc.engine.checkpoint import RunState, correction_in, diagnosis_in, stored_correction, stored_diagnosis
+from lightning_ctc.engine.checkpoint import (
+    RunState,
+    as_only_target,
+    correction_in,
+    diagnosis_in,
+    stored_correction,
+    stored_diagnosis,
+)
 from lightning_ctc.engine.shipping import are_same, fingerprint
 from lightning_ctc.policy.config import Config
 
@@ -50,7 +57,7 @@ def for_one_target(state: RunState, model: nn.Module, name: str) -> tuple[RunSta
             "A sharded model cannot be copied. Load a checkpoint into a whole one, and pass it as `model=`."
         )
     _check_weights(state, model)
-    own = cast(RunState, {**state, **targets[name], "targets": {}})
+    own = as_only_target(state, name)
     shipped = without_trainer(model)
     own["replaced"] = [(correction_in(own) or Correction()).put_into(tensors_of(shipped))]
     own["fingerprint"] = fingerprint(shipped)

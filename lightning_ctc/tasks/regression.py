@@ -51,7 +51,7 @@ class Regression(Task):
 
     def values(self, seen: Seen) -> tuple[Tensor | None, Tensor | None]:
         labels = None if seen.labels is None else full_precision(seen.labels.detach())
-        kept = Task.rows(self, Seen(full_precision(seen.logits), seen.logits, None, seen.mask), Draw(1, 0))[0].features
+        kept = full_precision(self.columns(seen, Draw(1, 0)))
         return kept, labels if labels is None or seen.mask is None else labels[seen.mask.to(labels.device)]
 
     def columns(self, seen: Seen, draw: Draw) -> Tensor:
