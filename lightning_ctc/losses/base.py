@@ -27,6 +27,11 @@ from lightning_ctc.priors.running import MOST_CLASSES, RunningPrior, as_estimato
 class AdaptationLoss(FullPrecisionModule):
     """A loss on a source batch and a target batch. A subclass overrides :meth:`compute`.
 
+    The loss is ``weight`` times the sum of its terms. Most of the library's losses also ramp up as training goes on:
+
+        ramp = 2 / (1 + exp(-10 t)) - 1, where t = max(0, progress - delay) / (1 - delay)
+
+    A loss that is called with neither ``progress`` nor ``ramp_steps`` runs at full strength.
     Under DDP, ``compute`` gets the global batch, so every rank must call the loss the same number of times.
 
     Args:
@@ -40,6 +45,13 @@ class AdaptationLoss(FullPrecisionModule):
 
     Attributes:
         terms: The last call's detached parts, before ``weight`` and the ramp, ready for ``self.log_dict``.
+
+    Example:
+        >>> class MeanGap(AdaptationLoss):
+        ...     def compute(self, source, target, context):
+        ...         return {"gap": (source.features.mean(0) - target.features.mean(0)).square().sum()}
+        >>> MeanGap(weight=0.5)(Domain(torch.zeros(4, 3)), Domain(torch.ones(2, 3)))
+        tensor(1.5000)
     """
 
     #: Whether the ramp multiplies the whole loss.

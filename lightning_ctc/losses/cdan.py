@@ -16,24 +16,41 @@ WIDEST_EXACT_MAP = 4096
 
 
 class CDAN(AdversarialLoss):
-    """:class:`DANN` on ``T(f, g)``, the product of the features f and the detached softmax g.
+    """Conditional adversarial adaptation: :class:`DANN` on the product of the features f and the detached softmax g.
+
+    The discriminator D reads ``T(f, g)``, so it can tell the domains apart class by class:
+
+        cdan    = -(sum_source w log D(T) + sum_target w log(1 - D(T))) / 2
+        T(f, g) = the flattened outer product, or (R_f f) * (R_g g) / sqrt(d) for random R
+        w       = a class weight times 1 + exp(-H(g)), scaled to sum to 1 in each domain
+
+    H is the entropy. With a known prior alpha, a source row's class weight is ``alpha[y] / p_S[y]``. Otherwise it is
+    the target batch's mean prediction of y, taken as in :class:`CIC`'s joint form, over y's share of the source batch.
+    A target row then counts as far as the source's batch holds its predicted class.
+
+    Long et al., "Conditional Adversarial Domain Adaptation", NeurIPS 2018. The arguments not listed here are
+    :class:`AdaptationLoss`'s.
 
     Args:
-        mapping: ``"exact"`` is the flattened outer product, class by class; ``"random"`` is a
+        mapping: ``"exact"`` is the outer product, class by class; ``"random"`` is a
             :class:`RandomizedMultilinearMap`; ``"auto"`` is exact up to 4,096 features x classes.
         distribution: Of the random map's matrices: ``"uniform"``, ``"gaussian"`` or ``"bernoulli"``.
-        random_features: The random map's width.
-        entropy: Weight each row by ``1 + exp(-H(g))``, detached.
-        balance: Weight the rows so that both domains have the same class balance: a known prior, or else that of this
-            batch's predictions. Without it, or under the callback's ``prior=None``, this is the paper's CDAN.
-        discriminator: Maps ``T(f, g)`` to one logit a row. It must not reverse gradients itself.
+        random_features: The random map's width, d.
+        entropy: Whether w has the factor ``1 + exp(-H(g))``, which is detached.
+        balance: Whether w has class weights. Without them, or under the callback's ``prior=None``, this is the
+            paper's CDAN.
+        discriminator: Maps ``T(f, g)`` to one logit a row. It must not reverse gradients itself. The default is a
+            :class:`Discriminator` as wide as the features, from 64 up to 256, or as that of a loaded checkpoint.
 
     Example:
-        >>> loss = CDAN(num_features=8, num_classes=3)
-        >>> source = Domain(torch.randn(6, 8), torch.randn(6, 3), torch.arange(6) % 3)
-        >>> _ = loss(source, Domain(torch.randn(4, 8), torch.randn(4, 3)), prior=[0.6, 0.3, 0.1])
-        >>> sorted(loss.terms)
-        ['cdan', 'cdan_accuracy']
+        With the target's prior, a change of balance alone leaves the discriminator at chance.
+
+        >>> rows = 9 * torch.eye(2)
+        >>> source, target = Domain(rows, rows, torch.arange(2)), Domain(rows[[0, 0, 0, 1]], rows[[0, 0, 0, 1]])
+        >>> loss = CDAN(num_features=2, num_classes=2)
+        >>> _ = loss(source, target, prior=[0.75, 0.25])
+        >>> loss.terms["cdan_accuracy"]
+        tensor(0.5000)
     """
 
     _term = "cdan"

@@ -41,29 +41,62 @@ MOST_UNSHARED_ROWS = 4096
 
 
 class CIC(AdaptationLoss):
-    """The squared MMD between the target and the source, in a way that allows for another class balance, alpha.
+    """Conditional invariant components: an :class:`MMD` that allows the target another class balance, alpha.
 
-    The joint form is ``0.1 sum_c alpha[c] MMD_c^2``, between each source class and the target's rows, weighted by their
-    predicted probability of that class. That is an MMD on CDAN's map of features and predictions.
+    **The paper's form** reweights the source, which has ``n_c`` rows of class c, against m target rows:
 
-    The paper's form is ``v' K v``, where v is ``alpha[c] / n_c`` on source rows and ``-1 / m`` on target rows. Unless
-    it is known, alpha is solved for on each batch: a slowly updated alpha would pull the features toward itself.
+        cic   = v' K v, where v is alpha[c] / n_c on source rows and -1 / m on target rows
+        alpha = the known prior, or else the minimiser of that on the simplex
+
+    Alpha is solved on each batch, as a QP in the kernel's class-by-class means: a slowly updated alpha would confirm
+    itself, as the features move to fit it. From three source rows a class down to one, the running estimate takes over.
+
+    **The joint form** matches each class by itself, so a change of balance pulls no class onto another. The paper
+    bounds the target's error by the distance between the joint distributions of features and label, but matches only
+    marginals. Here predictions g stand in for the target's labels, as in CDAN, and the kernel is ``k(z, z') <g, g'>``:
+
+        cic   = 0.1 sum_c alpha[c] MMD^2(source rows of c, target rows weighted by g[c])
+        g     = softmax(logits - b / 2), detached; softmax(logits - b + log prior) if known
+        b     = log(p_S + 0.3 / classes), where p_S is the source's prior
+        alpha = the batch's mean g
+
+    Only half of b is taken out, or a very rare class could claim the target. A class that the source's batch lacks is
+    left out, and one below a quarter of an even share counts in proportion to alpha squared. Memory is linear in the
+    rows. Either form is weak on wide pretrained features, where most of a distance has nothing to do with the class.
+
+    **With** ``components``, the rows are ``z = W'x`` with ``W'W = I``. W is a free matrix, retracted onto the Stiefel
+    manifold by QR on every call, so any optimizer can train it. The head reads raw features, so W could hide a shift
+    that the head still suffers. To prevent that, given a linear head that reads the aligned features:
+
+    - The term ``cic_head`` trains the head and W on the source's aligned rows, as strongly as the task loss once the
+      ramp is up. The features are detached there, or the backbone would get that loss twice. The joint form adds b,
+      less the log of a known prior, to those logits, so that the head learns less of the source's balance.
+    - The callback starts W from the head's strongest directions, and folds ``W W'`` into the head's weight after each
+      step, so the saved model needs nothing else.
+
+    Gong et al., "Domain Adaptation with Conditional Transferable Components", ICML 2016. The joint form is kin to Long
+    et al., "Deep Transfer Learning with Joint Adaptation Networks", ICML 2017, and to the local MMD of Zhu et al.,
+    "Deep Subdomain Adaptation Network for Image Classification", IEEE TNNLS 2020. The arguments not listed here are
+    :class:`AdaptationLoss`'s.
 
     Args:
         joint: Which form. By default the joint one, if the target has logits and the callback has no ``prior=None``.
-        components: The width d of an orthonormal projection W that is applied first; ``None`` for no projection.
-        preserve: The weight of the target-information term. The paper's is 1e-3.
+        components: The width of z; ``None`` for no projection.
+        preserve: The weight of ``eps Tr[L (K_S + n eps I)^-1]``, which keeps the rows informative of their labels. K_S
+            is the kernel of at most 1,024 source rows, L their labels' delta kernel, and eps 0.01. The paper's is 1e-3.
         between_sources: With several sources, the weight of the MMD² between each source's classes and the same
             classes of all sources. Both sides have labels, so no prediction stands in for one.
         bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
         delay: The share of the run that passes before the ramp begins.
 
     Example:
+        A change of balance alone costs nothing, unless the prior is wrong.
+
         >>> import torch
         >>> source = Domain(torch.tensor([[0.0], [9.0]]), labels=torch.tensor([0, 1]))
-        >>> target = Domain(source.features[[0, 0, 0, 1]])  # Only the balance differs.
-        >>> float(CIC()(source, target, prior=[0.75, 0.25])) < 1e-5
-        True
+        >>> target = Domain(source.features[[0, 0, 0, 1]])
+        >>> [round(CIC()(source, target, prior=prior).item(), 2) for prior in ([0.75, 0.25], [0.5, 0.5])]
+        [0.0, 0.94]
     """
 
     _ramps = True

@@ -14,14 +14,33 @@ from lightning_ctc.losses.context import Context
 
 
 class ClusterAgreement(AdaptationLoss):
-    """The cross-entropy from a Gaussian mixture of the latest target features to the model's predictions.
+    """Asks the model's predictions p to follow a Gaussian mixture of the latest target features.
+
+    Three rounds of EM, started from p, fit a Gaussian to each class, with one shared, shrunk covariance:
+
+        clusters = the mean over target rows of -sum_c q[c] log p[c]
+        q        = the mixture's posterior for the row, detached
 
     The mixture has the target's own means and spread, so it moves boundaries that the source put in the wrong place.
+    It needs a model that has learned: started early, it fixes the wrong clusters in place.
+
+    This form is the library's own. It is kin to the pseudo-labels from centroids of Liang et al., "Do We Really Need to
+    Access the Source Data? Source Hypothesis Transfer for Unsupervised Domain Adaptation", ICML 2020. The arguments not
+    listed here are :class:`AdaptationLoss`'s.
 
     Args:
         memory: How many of the latest target rows the mixture is fitted to.
         refit_steps: It is fitted again after this many training calls.
         delay: The share of the run that passes before the ramp begins.
+
+    Example:
+        The third row lies in class 0's cluster and is predicted as class 1, so its logit for class 0 is pulled up.
+
+        >>> rows = torch.tensor([[0.0], [0.0], [0.0], [9.0], [9.0], [9.0]])
+        >>> logits = (3 * torch.eye(2)[[0, 0, 1, 1, 1, 1]]).requires_grad_()
+        >>> ClusterAgreement()(Domain(rows, logits), Domain(rows, logits)).backward()
+        >>> logits.grad[:, 0].argmin()
+        tensor(2)
     """
 
     _ramps = True

@@ -15,13 +15,36 @@ from lightning_ctc.priors.base import PriorEstimator
 
 
 class CTC(CIC):
-    """:class:`CIC` after mapping a source row z of class c to ``G[c] * z + H[c]``, with G and H learned.
+    """Conditional transferable components: :class:`CIC` after a learned scale and shift of each source class.
 
-    They get no gradient from the discrepancy in the first quarter of the run.
+    A source row z of class c is compared with the target as ``G[c] * z + H[c]``:
+
+        ctc       = CIC's loss, in either form, on those rows
+        ctc_shift = the mean over source rows of
+                    scale_penalty |G[y] - 1|^2 + location_penalty |H[y]|^2
+
+    G and H get no gradient from ``ctc`` in the first quarter of the run, so they take up only the shift that the
+    backbone cannot remove. CIC's term for the head, here ``ctc_head``, applies without a projection too. G and H are
+    detached in it: they are functions of the label, and would leak it.
+
+    Unlike the paper's, G and H are selected by one-hot rows without the factor ``n / n_c``, so G = 1 is the identity.
+    W is on the Stiefel manifold rather than the Grassmann, since a scale for each dimension is not rotation invariant.
+
+    Gong et al., "Domain Adaptation with Conditional Transferable Components", ICML 2016. The arguments not listed here
+    are :class:`CIC`'s.
 
     Args:
-        scale_penalty: The weight of the mean of ``|G[y] - 1|^2`` over source rows.
-        location_penalty: The weight of the mean of ``|H[y]|^2``.
+        scale_penalty: Pulls G, which is ``scale``, toward 1.
+        location_penalty: Pulls H, which is ``location``, toward 0.
+
+    Example:
+        Class 1 has moved by 2. Once H says so, only the penalty is left: 0.002 times 4, on half of the rows.
+
+        >>> loss = CTC(weight=1.0, num_features=1, num_classes=2)
+        >>> loss.location.data[1] = 2.0
+        >>> source = Domain(torch.tensor([[0.0], [9.0]]), labels=torch.tensor([0, 1]))
+        >>> round(loss(source, Domain(torch.tensor([[0.0], [11.0]])), prior=[0.5, 0.5]).item(), 4)
+        0.004
     """
 
     _term = "ctc"

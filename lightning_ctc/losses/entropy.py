@@ -13,8 +13,24 @@ from lightning_ctc.losses.context import Context
 class Entropy(AdaptationLoss):
     """The mean entropy of the target's predictions. The default recipe uses it for tokens and for several labels.
 
+    With p the softmax of a row's logits:
+
+        entropy = the mean over target rows of -sum_c p[c] log p[c]
+
+    With several labels a row it is the mean of their binary entropies. A label's mean logit then gets no gradient, or
+    every label would drift toward absent.
+
+    Grandvalet and Bengio, "Semi-supervised Learning by Entropy Minimization", NeurIPS 2004. The arguments not listed
+    here are :class:`AdaptationLoss`'s.
+
     Args:
         delay: The share of the run that passes before the ramp begins.
+
+    Example:
+        >>> import torch
+        >>> unsure = Domain(torch.eye(2), logits=torch.zeros(2, 2))
+        >>> Entropy(weight=1.0)(unsure, unsure)  # log 2
+        tensor(0.6931)
     """
 
     _ramps = True

@@ -11,15 +11,31 @@ from lightning_ctc.losses.context import Context
 
 
 class MCC(AdaptationLoss):
-    """The confusion between classes in the target's softened predictions. Every class counts alike.
+    """Minimum class confusion: sharpens the target's predictions, with every class counting alike.
 
-    As in its paper it runs at full strength from the first step, unless ``ramp_steps`` or ``delay`` is given.
+    With H the entropy, which is detached:
+
+        p   = softmax(logits / temperature)
+        C   = the sum over target rows of (1 + exp(-H(p))) p p'
+        mcc = 1 - the mean over classes of C[c, c] / sum_j C[c, j]
+
+    A class that a batch lacks pulls in the nearest rows of other classes. ``memory`` stops that for a rare class, but
+    not for one that the whole target lacks. The same pull frees a class that a neighbour has swallowed, so it is kept.
+    As in its paper the loss runs at full strength from the first step, unless ``ramp_steps`` or ``delay`` is given.
+
+    Jin et al., "Minimum Class Confusion for Versatile Domain Adaptation", ECCV 2020. The arguments not listed here are
+    :class:`AdaptationLoss`'s.
 
     Args:
         temperature: Divides the logits.
-        memory: How much of the class-by-class matrix is carried over from earlier batches; 0 is the paper's MCC.
-            Without it, a rare class that a batch lacks pulls in rows of other classes.
+        memory: Makes C a running average with this decay, so that an absent class keeps the purity that it had. The
+            paper's MCC has 0.
         delay: The share of the run that passes before a ramp begins.
+
+    Example:
+        >>> rows = torch.eye(2)
+        >>> [MCC()(Domain(rows, rows), Domain(rows, scale * rows)).item() for scale in (0, 100)]  # Unsure, then sure.
+        [0.5, 0.0]
     """
 
     _needs_logits = True

@@ -16,14 +16,25 @@ from lightning_ctc.losses.context import Context, row_mass, shard_of
 
 
 class MMD(AdaptationLoss):
-    """The squared MMD between the two domains' features. It ignores the prior, so it hurts when the balance shifts.
+    """The squared maximum mean discrepancy between the two domains' features.
+
+    For n source rows, m target rows, and the kernel matrix K of all of them:
+
+        mmd     = v' K v, where v is 1 / n on source rows and -1 / m on target rows
+        K[i, j] = the mean over the sigmas of exp(-|z_i - z_j|^2 / (2 sigma^2))
+
+    It ignores the class balance, so when that shifts it pulls classes onto each other. :class:`CIC` allows for it.
+
+    Gretton et al., "A Kernel Two-Sample Test", JMLR 2012. As a loss: Long et al., "Learning Transferable Features with
+    Deep Adaptation Networks", ICML 2015. The arguments not listed here are :class:`AdaptationLoss`'s.
 
     Args:
         bandwidth: Sigma, or several. By default, the median distance between source rows, a half and a quarter of it.
+            The median reads at most 128 rows of a batch.
 
     Example:
         >>> loss = MMD(weight=1.0, bandwidth=1.0)
-        >>> loss(Domain(torch.tensor([[0.0]])), Domain(torch.tensor([[1.0]])))
+        >>> loss(Domain(torch.tensor([[0.0]])), Domain(torch.tensor([[1.0]])))  # 2 - 2 exp(-1/2)
         tensor(0.7869)
     """
 

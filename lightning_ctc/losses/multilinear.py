@@ -12,19 +12,29 @@ DISTRIBUTIONS = ("uniform", "gaussian", "bernoulli")
 
 
 class RandomizedMultilinearMap(nn.Module):
-    """``(R_f f) * (R_g g) / sqrt(d)``, whose inner products are those of the outer product, on average.
+    """A narrow stand-in for an outer product, whose inner products it keeps on average.
 
-    The matrices R are drawn once, with mean 0 and variance 1, and saved in the ``state_dict``.
+    The matrices R are drawn once, with mean 0 and variance 1, and saved in the ``state_dict``. With each product taken
+    over the factors, and m4 the fourth moment of R's entries:
+
+        T(f, g)           = (R_f f) * (R_g g) / sqrt(d)
+        E <T(z), T(z')>   = prod <z, z'>
+        Var <T(z), T(z')> = (prod[|z|^2 |z'|^2 + 2 <z, z'>^2 + (m4 - 3) sum_j z_j^2 z'_j^2]
+                             - prod <z, z'>^2) / d
+
+    Long et al., "Conditional Adversarial Domain Adaptation", NeurIPS 2018.
 
     Args:
         in_features: The width of each factor.
         out_features: d.
-        distribution: ``"uniform"`` on +-sqrt(3), ``"gaussian"``, or ``"bernoulli"`` on +-1.
+        distribution: ``"uniform"`` on +-sqrt(3), ``"gaussian"``, or ``"bernoulli"`` on +-1. Their m4 is 1.8, 3 and 1.
         seed: Draw from this seed instead of torch's global generator.
 
     Example:
-        >>> RandomizedMultilinearMap([256, 31])(torch.ones(4, 256), torch.ones(4, 31)).shape
-        torch.Size([4, 1024])
+        >>> f, g = torch.tensor([[1.0, 1.0]]), torch.tensor([[1.0, 0.0, 0.0]])
+        >>> mapped = RandomizedMultilinearMap([2, 3], seed=0)(f, g)
+        >>> mapped.shape, round(mapped.square().sum().item())  # <f, f> <g, g> = 2
+        (torch.Size([1, 1024]), 2)
     """
 
     def __init__(

@@ -14,16 +14,32 @@ NEIGHBORS, MEMORY = 5, 512
 
 
 class NeighborAgreement(AdaptationLoss):
-    """``1 - p . q``, where p is a target row's prediction and q the mean prediction of its nearest earlier rows.
+    """Asks each target row's prediction p to agree with those of its nearest earlier target rows.
 
-    With several labels a row, it is the mean of that over the labels, and ``balance`` plays no part.
+    Each remembered row votes with the prediction that it had:
+
+        neighbors = the mean over target rows of 1 - p . q
+        q         = the mean vote of the row's nearest remembered rows
+        vote[c]   = p[c] / (c's share of all remembered p) ^ balance, scaled to sum to 1
+
+    With several labels a row, it is the mean of that over the labels, and ``balance`` plays no part. It joins late:
+    early, under a skewed target, it fixes the wrong clusters in place.
+
+    This form is the library's own. It is kin to Yang et al., "Exploiting the Intrinsic Neighborhood Structure for
+    Source-free Domain Adaptation", NeurIPS 2021. The arguments not listed here are :class:`AdaptationLoss`'s.
 
     Args:
         neighbors: How many rows vote, by cosine similarity of centred features.
         memory: How many of the latest target rows are searched.
-        balance: Votes for a class are divided by its share of all votes, to this power. With 0, large classes
-            swallow small ones; with 1, they are split.
+        balance: With 0, large classes swallow small ones; with 1, they are split.
         delay: The share of the run that passes before the ramp begins.
+
+    Example:
+        The first call has no rows to ask. The second agrees with it, and the third swaps the classes.
+
+        >>> loss, rows = NeighborAgreement(neighbors=1, memory=2), torch.eye(2)
+        >>> [loss(Domain(rows, rows), Domain(rows, scale * rows)).item() for scale in (99, 99, -99)]
+        [0.0, 0.0, 1.0]
     """
 
     _ramps = True

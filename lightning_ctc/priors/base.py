@@ -35,7 +35,9 @@ class PriorEstimator(Metric):
 
     Every estimator gives each row one score per class, and explains the target's mean scores as a mixture of
     the source classes' mean scores. Call ``update(source, target)`` with two :class:`Domain` batches, then
-    ``compute()``. As with any metric, the ranks' sums are combined in ``compute``.
+    ``compute()``. As with any metric, the ranks' sums are combined in ``compute``. It returns the plain
+    estimate, which training and :class:`PriorCorrection` then shrink toward the source's prior where the evidence is
+    weak. This class is not meant for subclassing.
 
     Args:
         num_classes: Needed only when there are no logits and the first batch may lack the last class.

@@ -10,6 +10,7 @@ class BBSE(PriorEstimator):
     """``prior="bbse"``: the shares that, through the source's confusion matrix, best explain the target's predictions.
 
     It reads only each row's top class, so calibration does not matter.
+    Lipton et al., "Detecting and Correcting for Label Shift with Black Box Predictors", ICML 2018.
 
     Example:
         >>> import torch

@@ -16,6 +16,7 @@ class KernelQP(PriorEstimator):
     """``prior="mmd"``: the shares whose mixture of source classes is nearest to the target in MMD.
 
     It reads features and labels, and needs no logits. Kernel sums are taken within each batch, without self-pairs.
+    Gong et al., "Domain Adaptation with Conditional Transferable Components", ICML 2016.
     """
 
     def _score(self, source: Domain, target: Domain, classes: Tensor, shard: Shard | None) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ class MLLS(PriorEstimator):
     """``prior="mlls"``: calibrate on the source, then find the shares that make the target's predictions likeliest.
 
     It stores every row's logits; with ``decay``, those of the last ``1 / (1 - decay)`` batches.
+    Alexandari et al., "Maximum Likelihood with Bias-Corrected Calibration is Hard-To-Beat at Label Shift Adaptation",
+    ICML 2020.
     """
 
     source_rows: list[Tensor]

@@ -15,6 +15,7 @@ class RLLS(PriorEstimator):
 
     It minimises ``|C' alpha - q| + rho |alpha / p_S - 1|``, for the source's confusion matrix C and the
     target's predicted shares q.
+    Azizzadenesheli et al., "Regularized Learning for Domain Adaptation under Label Shifts", ICLR 2019.
 
     Args:
         strength: ``rho = strength * sqrt(2 log(40 classes) / source rows)``, a multiple of a 95% bound on C's error.
