@@ -30,11 +30,13 @@ def target_figures(summary: Summary, name: str = "Target") -> dict[str, Any]:
     made, priors = {}, summary.priors
     if priors is not None and priors.target is not None:
         shares = {"Source": priors.source, f" {_plain(name)}": priors.target}
-        made["prior"] = prior_bars(summary.class_names, shares, priors.interval)
+        made["prior"] = prior_bars(summary.class_names, shares, priors.interval, summary.facts.class_word())
     return made | ({"masks": _masks(summary)} if summary.facts.pictures else {})
 
 
-def prior_bars(names: Sequence[str], shares: Mapping[str, Tensor], interval: Tensor | None = None) -> Any:
+def prior_bars(
+    names: Sequence[str], shares: Mapping[str, Tensor], interval: Tensor | None = None, word: str = "Class"
+) -> Any:
     """Up to three priors side by side; ``interval`` belongs to the second."""
     figure = _figure(3.2)
     axes = figure.subplots()
@@ -58,10 +60,10 @@ def prior_bars(names: Sequence[str], shares: Mapping[str, Tensor], interval: Ten
     labels = [_plain(names[index]) for index in shown]
     slant = {"rotation": 40, "ha": "right"} if max(map(len, labels)) * len(labels) > 70 else {}
     axes.set_xticks(places.numpy(), labels, **slant)
-    axes.set(
-        ylabel="Share", xlabel="Class" if len(shown) == len(names) else f"The {len(shown)} classes that changed most"
-    )
-    figure.legend(loc="outside upper center", ncols=len(shares), frameon=False)
+    figure.set_figheight(4 if slant else 3.2)
+    axes.set(ylabel="Share", xlabel=word if len(shown) == len(names) else f"The {len(shown)} classes that changed most")
+    _in_percent(axes)
+    figure.legend(loc="outside upper left", ncols=len(shares), frameon=False)
     return figure
 
 
@@ -93,6 +95,7 @@ def _prior_lines(summary: Summary, shown: list[int]) -> Any:
     points = [point for point in summary.history.points if point["prior"] is not None]
     lines = [axes.plot([p["step"] for p in points], [float(p["prior"][index]) for p in points])[0] for index in shown]
     axes.set(xlabel="Step", ylabel="Estimated share")
+    _in_percent(axes)
     figure.legend(
         lines, [" " + _plain(summary.class_names[index]) for index in shown], loc="outside right center", frameon=False
     )
@@ -123,7 +126,7 @@ def _embedding(summary: Summary) -> Any:
             if label == "Target" or summary.facts.has_source:
                 axes.scatter(*rows.T.numpy(), s=9, alpha=0.6, linewidths=0, color=color, label=label)
         axes.set(title=moment, xticks=[], yticks=[])
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, markerscale=2)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower left", ncols=2, frameon=False, markerscale=2)
     return figure
 
 
@@ -140,6 +143,10 @@ def _curves(summary: Summary) -> Any:
 
 def _figure(height: float) -> Any:
     return import_extra("matplotlib.figure", "plot").Figure(figsize=(9, height), layout="constrained")
+
+
+def _in_percent(axes: Any) -> None:
+    axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}%")
 
 
 def _most_changed(source: Tensor, target: Tensor, most: int) -> list[int]:

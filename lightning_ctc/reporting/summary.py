@@ -1,5 +1,7 @@
 """What a run shows about itself without target labels."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 from lightning_ctc.correction.explanation import explain_changes
 from lightning_ctc.correction.value import Correction
 from lightning_ctc.diagnosis import Diagnosis
+from lightning_ctc.functional._final_prior import share_bounds
 from lightning_ctc.priors.running import Priors, unreliable
 from lightning_ctc.reporting.history import History
 
@@ -34,8 +37,17 @@ class Facts:
     edges: Tensor | None = None
 
     def bin_names(self) -> list[str]:
-        edges = [] if self.edges is None else [f"{edge:.3g}" for edge in self.edges.tolist()]
-        return [f"up to {edges[0]}", *(f"{a} to {b}" for a, b in pairwise(edges)), f"over {edges[-1]}"] if edges else []
+        """With enough digits to tell the edges apart, as for years."""
+        values = [] if self.edges is None else self.edges.tolist()
+        if not values:
+            return []
+        gaps = [b - a for a, b in pairwise(values) if b > a]
+        digits = max(3, math.ceil(math.log10(max(map(abs, values)) / min(gaps))) + 1) if gaps else 6
+        edges = [f"{float(f'{value:.{digits}g}'):.12g}" for value in values]
+        return [f"up to {edges[0]}", *(f"{a} to {b}" for a, b in pairwise(edges)), f"over {edges[-1]}"]
+
+    def class_word(self) -> str:
+        return "Class" if self.edges is None else "Range of the label"
 
 
 @dataclass
@@ -58,12 +70,13 @@ class Summary:
             f"{shift} About {unknown['share']:.0%} of the target's rows fit no class, and are left out of its shares."
         )
 
-    def done(self) -> str:
+    def done(self, *, with_losses: bool = True) -> str:
         facts, correction = self.facts, self.facts.correction or Correction()
         names = [loss["name"] for loss in facts.config["losses"]]
-        parts = [] if self.diagnosis is None else [self.diagnosis.done]
-        if names or self.diagnosis is None:
-            parts.append(f"The losses: {', '.join(names) or 'none'}.")
+        # Under a heading of its own, it follows no finding.
+        parts = [] if self.diagnosis is None else [re.sub("^So the", "The", self.diagnosis.done)]
+        if with_losses and (names or self.diagnosis is None):
+            parts.append(f"The added losses: {', '.join(names) or 'none'}.")
         if self.diagnosis is None:
             parts += explain_changes(correction)
         if not facts.is_finished:
@@ -105,13 +118,42 @@ class Summary:
             result[moment] = points[: len(source)], points[len(source) :]
         return result
 
-    def offers_labels(self) -> bool:
-        """Whether the correction is still unsure for want of labels."""
+    def labels_offered(self, count: int) -> str | None:
+        """What that many labels would add, if the run can take labels."""
         found = self.facts.correction
-        is_open = (
-            found is not None and found.pool is not None and not found.pool["is_sure"] and not found.estimate.labels
+        if found is None or found.pool is None:
+            return None
+        if found.pool["is_sure"]:
+            why = "The prior was given" if found.pool["interval"] is None else "Only the class balance differs"
+            return f"{why}, so the correction needs no labels. They would mainly calibrate the probabilities."
+        offer = (
+            "Without labels, a shift of the inputs can pass for a change of class balance. Labels tell the two apart,"
+            " and the head is then corrected by them, with no more training."
         )
-        return is_open or any(own.offers_labels() for own in self.targets.values())
+        if (interval := found.pool["interval"]) is None:
+            return offer
+        # The labels can move the estimate anywhere, and an even one has the widest intervals.
+        even = torch.full((len(interval),), 1 / len(interval))
+        now, most = (
+            _width(interval),
+            _width(share_bounds(even, len(found.pool["rows"]), inputs_differ=True, labels=count)),
+        )
+        gain = f" The intervals below are {now} points wide on average, and would be at most {most}."
+        return offer + gain if most < now else offer
+
+    def labels_added(self) -> str | None:
+        found = self.facts.correction
+        if found is None or found.pool is None or not found.estimate.labels or found.estimate.offsets is None:
+            return None
+        before, after = ((found.pool["logits"] + x).argmax(1) for x in (found.pool["offsets"], found.estimate.offsets))
+        added = (
+            f"The correction from {found.estimate.labels:,} labelled rows changes the predicted class of"
+            f" {(before != after).float().mean():.0%} of the target's rows."
+        )
+        if found.pool["interval"] is None or found.estimate.interval is None:
+            return added
+        earlier, now = _width(found.pool["interval"]), _width(found.estimate.interval)
+        return f"{added} The intervals below were {earlier} points wide on average, and are now {now}."
 
     def warnings(self) -> list[str]:
         return self.prior_warnings() + [
@@ -147,3 +189,8 @@ class Summary:
                     " the time, so they are not aligned. Raise the loss's weight, or unfreeze more of the backbone."
                 )
         return None
+
+
+def _width(interval: Tensor) -> int:
+    """On average, in percentage points."""
+    return round(100 * float(interval.diff().mean()))
