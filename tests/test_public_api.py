@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import re
 import subprocess
 import sys
 
@@ -94,16 +95,32 @@ def test_nothing_is_public_by_accident():
     assert found == {line.partition("(")[0] for line in RELEASED}
 
 
-def test_the_reference_mentions_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    modules = (
-        lightning_ctc,
-        lightning_ctc.functional,
-        lightning_ctc.priors,
-        lightning_ctc.metrics,
-        lightning_ctc.linear,
+def public_objects():
+    """By the shortest path of each."""
+    modules = (lightning_ctc.app, lightning_ctc.linear, lightning_ctc.functional, lightning_ctc.metrics)
+    paths = {
+        getattr(module, name): f"{module.__name__}.{name}"
+        for module in (*modules, lightning_ctc.priors, lightning_ctc)
+        for name in module.__all__
+    }
+    return {path: value for value, path in paths.items() if not inspect.ismodule(value)}
+
+
+def test_both_reference_pages_hold_every_public_name_and_no_other():
+    api, reference = ((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("api", "reference"))
+    rows = re.findall(r"^\| \[`(\w+)`\]\(reference\.md#(\S+)\) \| .+ \| `(\S+)\.py` \|$", api, re.MULTILINE)
+    assert sorted(rows) == sorted(
+        (value.__name__, path, "/".join(value.__module__.split(".")[1:])) for path, value in public_objects().items()
     )
-    assert [name for module in modules for name in module.__all__ if name not in reference] == []
+    assert sorted(re.findall(r"^::: (\S+)$", reference, re.MULTILINE)) == sorted(public_objects())
+
+
+def test_help_shows_real_arguments_and_for_each_loss_a_formula_citation_and_example():
+    for path, value in public_objects().items():
+        assert value.__doc__ and not {"args", "kwargs"} & set(inspect.signature(value).parameters), path
+        if lightning_ctc.AdaptationLoss in getattr(value, "__mro__", ())[1:]:
+            for pattern in (r"\n\n {4}\w+ += ", r'",\s[A-Za-z\s]+\s20\d\d', rf">>> .*{value.__name__}\("):
+                assert re.search(pattern, inspect.getdoc(value)), (path, pattern)
 
 
 def test_the_core_needs_no_extra_and_a_missing_one_is_named():
