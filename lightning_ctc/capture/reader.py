@@ -117,16 +117,20 @@ class Reader:
     def validation(self, task: Task, rows: int) -> Outputs | None:
         """The first validation loader's rows, if ``training_step`` can take them."""
         own: list[Outputs] = []
+        sources = list(loaders_in(self._source()).values())
+        # The step keeps its activations, for which a validation batch may be too large.
+        most = min(getattr(source, "batch_size", None) or rows for source in sources)
         # They were not made for that step, so it may fail in any way. That must not end the run.
         with suppress(Exception), seeded(self._seed):
             given = self._validation()
             loader = tree_leaves(getattr(given, "iterables", given))[0]
             if is_indexed(loader) and loader.batch_size:
-                # The step keeps its activations, for which a validation batch may be too large.
-                size = min(loader.batch_size, self._source().batch_size or loader.batch_size)
+                # Each source's place in a batch needs rows of its own.
+                size = min(loader.batch_size, most, max(1, len(loader.dataset) // (len(sources) * world_size())))
                 loader = DataLoader(loader.dataset, size, sampler=loader.sampler, collate_fn=loader.collate_fn)
-            batches = self._sample(loader, rows, is_shared=True) if is_indexed(loader) else []
-            own = [_as_outputs(x, task, Draw(1, self._seed), True) for _, x in self._replay("source", batches, rows)]
+            batches = self._as_source([self._sample(loader, rows, is_shared=True)] * len(sources))
+            seen = self._replay("source", batches if is_indexed(loader) else [], rows)
+            own = [_as_outputs(x, task, Draw(1, self._seed), True) for _, x in seen]
         return _labelled(_gathered(own, "source"), task)
 
     def target(self, task: Task, rows: int, *, features: bool = False, indexed: bool = False) -> Outputs | None:
@@ -185,10 +189,12 @@ class Reader:
         return loaders if all(map(is_indexed, loaders)) else []
 
     def _source_sample(self, samples: int, view: int) -> Iterable[Any]:
+        return self._as_source([self._sample(x, samples, is_shared=False, view=view) for x in self._indexed_sources()])
+
+    def _as_source(self, each: list[Iterable[Any]]) -> Iterable[Any]:
         """Several loaders give one batch each at a time, as in training."""
         given = self._source()
-        each = [self._sample(loader, samples, is_shared=False, view=view) for loader in self._indexed_sources()]
-        if isinstance(given, DataLoader):
+        if () in loaders_in(given):
             return each[0]
         layout = tree_flatten(given)[1]
         return (tree_unflatten(list(batches), layout) for batches in zip(*each, strict=False))
