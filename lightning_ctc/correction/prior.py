@@ -193,7 +193,7 @@ def read_target(model: nn.Module, target: Iterable[Any], forward: Forward | None
 
 
 def fit_prior_correction(
-    source: Outputs, target: Outputs, estimator: PriorEstimator, shipped: Tensor | None = None
+    source: Outputs, target: Outputs, estimator: PriorEstimator | None, shipped: Tensor | None = None
 ) -> PriorCorrection:
     """``shipped`` are the target's logits under the model that gets the correction, if that is another."""
     counts, config = source.labels.sum(0), Config()

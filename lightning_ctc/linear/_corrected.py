@@ -17,7 +17,6 @@ from lightning_ctc.capture.outputs import Outputs
 from lightning_ctc.correction.prior import LEAST_PROBABILITY, PriorCorrection, fit_prior_correction
 from lightning_ctc.functional._label_shift import fit_calibration
 from lightning_ctc.functional._tensors import every_nth
-from lightning_ctc.priors.mlls import MLLS
 
 #: The diagnosis reads at most this many of a table's columns.
 MOST_COLUMNS = 256
@@ -88,33 +87,25 @@ class PriorCorrectedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimato
             if isinstance(self.cv, int)
             else check_cv(self.cv, y, classifier=True)
         )
-        splits, tested, held_out, target = list(folds.split(X, y)), [], [], shipped.clone()
+        splits, tested, held_out = list(folds.split(X, y)), [], []
+        mean, by_one_fold = torch.zeros_like(shipped), torch.zeros_like(shipped)
         for index, (train, test) in enumerate(splits):
             model = clone(self.estimator).fit(_safe_indexing(X, train), y[train])
             tested.append(torch.tensor(test))
             held_out.append(self._logits(model, _safe_indexing(X, test)))
-            # The same models read both domains, or the surer one that saw every row would look like a shift.
-            if len(rows := np.arange(index, len(target), len(splits))):
-                target[rows] = self._logits(model, _safe_indexing(X_target, rows))
+            reading, rows = self._logits(model, X_target), slice(index, None, len(splits))
+            mean, by_one_fold[rows] = mean + reading / len(splits), reading[rows]
         order, logits = torch.cat(tested), torch.cat(held_out)
         self._factor = float(fit_calibration(logits, torch.eye(len(prior))[labels[order]])[0])
-        source, other = (
-            Outputs.from_logits(self._factor * logits, labels[order]),
-            Outputs.from_logits(self._factor * target),
-        )
-        own_columns, other_columns = _columns(X, X_target)
-        spread = source.logits.var(0).sum().sqrt().clamp_min(1e-6)
-        source = (
-            source._replace(features=torch.cat([source.logits / spread, own_columns[order]], 1))
-            if own_columns is not None
-            else source
-        )
-        other = (
-            other._replace(features=torch.cat([other.logits / spread, other_columns], 1))
-            if other_columns is not None
-            else other
-        )
-        return self._take(fit_prior_correction(source, other, MLLS(), shipped=(self._factor * shipped).float()))
+        source = Outputs.from_logits(self._factor * logits, labels[order])
+        # The folds' mean gives the steadier estimate. The diagnosis reads each row by one fold, as it does the
+        # source's, or the difference between the models would look like a shift.
+        target = Outputs.from_logits(self._factor * mean)._replace(features=(self._factor * by_one_fold).float())
+        if columns := _columns(X, X_target):
+            spread = source.logits.var(0).sum().sqrt().clamp_min(1e-6)
+            source = source._replace(features=torch.cat([source.features / spread, columns[0][order]], 1))
+            target = target._replace(features=torch.cat([target.features / spread, columns[1]], 1))
+        return self._take(fit_prior_correction(source, target, None, shipped=(self._factor * shipped).float()))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities for target rows, in the order of ``classes_``."""
@@ -167,14 +158,14 @@ class PriorCorrectedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimato
         return self
 
 
-def _columns(source: Any, target: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def _columns(source: Any, target: Any) -> tuple[Tensor, Tensor] | None:
     """The numeric columns, standardised over both domains, with gaps at the mean. They show shifts that logits hide."""
     if hasattr(source, "select_dtypes") and hasattr(target, "columns"):
         names = source.select_dtypes(["number", "bool"]).columns
         source, target = (frame[names].to_numpy(float, na_value=np.nan) for frame in (source, target))
     parts = [np.asarray(x) for x in (source, target)]
     if any(x.ndim != 2 or x.dtype.kind not in "biuf" or not x.shape[1] for x in parts):
-        return None, None
+        return None
     rows = torch.cat([every_nth(torch.tensor(x.astype(float)).T, MOST_COLUMNS).T for x in parts])
     rows = (rows - rows.nanmean(0)).nan_to_num(0, 0, 0)
     rows = (rows / rows.std(0).clamp_min(1e-12)).clamp(-4, 4).float() / rows.shape[1] ** 0.5
