@@ -9,9 +9,9 @@ import argparse
 import importlib.util
 import logging
 import os
-import re
 import subprocess
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
@@ -178,15 +178,14 @@ def cuda_tests(options: argparse.Namespace) -> Result:
 def step_cost(options: argparse.Namespace, precision: str) -> Result:
     if importlib.util.find_spec("timm") is None:
         return "not run", "needs `pip install timm`"
-    sizes = ("--backbone", options.backbone, "--image_size", str(options.image_size), "--steps", str(options.steps))
-    passed, lines = python(
-        "recipes/speed.py", "step", "--device", options.accelerator, "--precision", precision, *sizes
-    )
-    line = next((line for line in lines if line.startswith(options.backbone)), lines[-1])
-    ratio = re.search(r"ratio ([\d.]+\d)", line)
-    if not passed or ratio is None:
-        return "FAILED", line
-    return "ok" if float(ratio[1]) <= COST_AIM else "slow", f"{line}; {options.image_size} px, 32 + 32"
+    with tempfile.TemporaryDirectory() as runs:
+        chosen = "--only", "resnet50", "--columns", "ratio", "--output", runs
+        passed, lines = python("recipes/benchmarks/run.py", "step", precision, *chosen)
+    if not passed:
+        return "FAILED", lines[-1]
+    ratio = float(lines[-1].split("|")[-2])
+    found = f"{ratio} times a hand-written step, for a ResNet-50 on 32 + 32 pictures of 224 pixels"
+    return "ok" if ratio <= COST_AIM else "slow", found
 
 
 #: Those of several devices come last, because their processes then stay.
@@ -217,9 +216,6 @@ def parse() -> argparse.Namespace:
         "--accelerator", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--only", nargs="+", choices=CHECKS)
-    parser.add_argument("--backbone", default="resnet50", help="whose step is timed")
-    parser.add_argument("--image_size", type=int, default=224)
-    parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         parser.error(

@@ -11,8 +11,8 @@ import lightning as L
 import numpy as np
 import torch
 import torch.nn.functional as F
+from benchmarks.sampling import skew
 from lightning.pytorch.cli import LightningCLI
-from shift_benchmark import skew
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -11,7 +11,7 @@ from lightning_ctc.losses.base import AdaptationLoss
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-OPTIONS = {"devices": 2, "accelerator": "cpu", "backbone": "resnet50", "image_size": 224, "steps": 1}
+OPTIONS = {"devices": 2, "accelerator": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_a_run_whose_losses_give_no_gradient_fails(recipe, name, monkeypatch):
     ("name", "answer", "verdict"),
     [
         ("tests", (False, ["1 failed"]), "FAILED"),
-        ("cost", (True, ["resnet50: ratio 1.20"]), "slow"),
+        ("cost", (True, ["| 32-true | 1.20 |"]), "slow"),
         ("cost-bf16", (False, ["see the error above"]), "FAILED"),
     ],
 )

@@ -1,13 +1,5 @@
-"""The target's mean absolute error with the callback, over that without, on 12 real pairs.
+"""Twelve real regression pairs. Even seeds use BatchNorm, and odd ones LayerNorm."""
 
-    python recipes/regression_benchmark.py DATA --seeds 0 1
-
-Even seeds use BatchNorm, and odd ones LayerNorm. docs/regression.md describes DATA. Target labels only score it.
-"""
-
-import argparse
-import logging
-import warnings
 from pathlib import Path
 
 import lightning as L
@@ -15,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.io import loadmat
+from suite import Cell, Scores, Suite, Trial
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -58,38 +51,25 @@ def read(folder: Path, pair: str) -> list[Tensor]:
     return [x[::2], y[::2], x[1::2][kept], y[1::2][kept]]
 
 
-def errors(folder: Path, pair: str, seed: int, *, adapts: bool) -> Tensor:
-    """In the label's own unit."""
-    torch.manual_seed(seed)
-    x, y, rows, truth = read(folder, pair)
+def run(trial: Trial) -> Scores:
+    """The gain is the percentage by which the mean absolute error falls."""
+    torch.manual_seed(trial.seed)
+    x, y, rows, truth = read(trial.data / trial.cell.family, trial.cell.pair)
+    is_wifi = trial.cell.family == "wifi"
     # Signal strengths share one unit.
-    spread = x.std() if folder.name == "wifi" else x.std(0).where(x.std(0) > 0, 1.0)
+    spread = x.std() if is_wifi else x.std(0).where(x.std(0) > 0, 1.0)
     x, rows = ((own - x.mean(0)) / spread for own in (x, rows))
-    model = Regressor(x.shape[1], nn.LayerNorm if seed % 2 else nn.BatchNorm1d)
-    adapt = DomainAdaptation(TensorDataset(rows), batch_size=64) if adapts else None
+    model = Regressor(x.shape[1], nn.LayerNorm if trial.seed % 2 else nn.BatchNorm1d)
+    adapt = None if trial.method == "none" else DomainAdaptation(TensorDataset(rows), batch_size=64)
     source = DataLoader(TensorDataset(x, (y - y.mean()) / y.std()), 64, shuffle=True, drop_last=True)
     L.Trainer(max_steps=STEPS, accelerator="cpu", callbacks=adapt, barebones=True).fit(model, source)
-    return (model.eval().layers(rows)[:, 0].detach() * y.std() + y.mean() - truth).abs()
+    errors = (model.eval().layers(rows)[:, 0].detach() * y.std() + y.mean() - truth).abs()
+    scores = {"within 3 m": 100 * float((errors <= 3).float().mean())} if is_wifi else {}
+    if adapt is None:
+        # In the label's own unit, so not to be averaged over the pairs.
+        return scores | {"error": [float(errors.mean())]}
+    return {"gain": 100 * (1 - float(errors.mean()) / trial.scores_of("none")["error"][0])} | scores
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    options, ratios = parser.parse_args(), []
-    torch.set_num_threads(1)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
-    for name, pair in ((name, pair) for name, pairs in PAIRS.items() for pair in pairs.split()):
-        ours, plain = (
-            torch.cat([errors(options.data / name, pair, seed, adapts=x) for seed in options.seeds])
-            for x in (True, False)
-        )
-        ratios.append(float(ours.mean() / plain.mean()))
-        near = f"  within 3 m: {(ours <= 3).float().mean():.0%} ({(plain <= 3).float().mean():.0%})" * (name == "wifi")
-        print(f"{name:6}{pair:34}{ratios[-1]:.2f}{near}", flush=True)
-    print(f"mean {np.mean(ratios):.3f}; {sum(ratio > 1.05 for ratio in ratios)} of {len(ratios)} pairs are over 1.05")
-
-
-if __name__ == "__main__":
-    main()
+CELLS = [Cell(name, pair) for name, pairs in PAIRS.items() for pair in pairs.split()]
+SUITES = [Suite("regression", "12 pairs with a number to predict", CELLS, ("defaults", "none"), run, harm=5)]

@@ -1,4 +1,4 @@
-"""The wide benchmark's data and models: eighteen families of real domain pairs, each under four conditions."""
+"""The wide benchmark's data and layers: eighteen families of real domain pairs, each under four conditions."""
 
 import functools
 import zlib
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from shift_benchmark import skew
+from sampling import skew_common_classes
+from suite import Cell
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -72,6 +73,10 @@ FAMILIES = {
     ),
 }
 
+CELLS = [Cell(name, pair, kind) for name, own in FAMILIES.items() for pair in own.pairs.split() for kind in CONDITIONS]
+TWO_CLASSES = {"reviews", "heart", "defects", "income", "ecg", "spam", "weather"}
+GROUPS = {"multiclass": FAMILIES.keys() - TWO_CLASSES, "binary": TWO_CLASSES, "shifted": CONDITIONS[:3]}
+
 
 @functools.cache
 def read(root: Path, family: Family, domain: str) -> TensorDataset:
@@ -79,17 +84,8 @@ def read(root: Path, family: Family, domain: str) -> TensorDataset:
     return TensorDataset(family.transform(torch.from_numpy(stored["x"]).float()), torch.from_numpy(stored["y"]).long())
 
 
-def skew_common_classes(data: TensorDataset, seed: int) -> TensorDataset:
-    """Ten to one. A class with under a tenth of the median class's rows is rare enough, and stays whole."""
-    counts = data.tensors[1].bincount()
-    is_rare = counts[data.tensors[1]] < counts.median() / 10
-    (rows, labels), rare = data[~is_rare], data[is_rare]
-    names, dense = labels.unique(return_inverse=True)
-    rows, dense = skew(TensorDataset(rows, dense), 10, seed).tensors
-    return TensorDataset(torch.cat([rows, rare[0]]), torch.cat([names[dense], rare[1]]))
-
-
-def make_pair(root: Path, family: Family, pair: str, condition: str, seed: int) -> list[TensorDataset]:
+def make_pair(root: Path, cell: Cell, seed: int) -> list[TensorDataset]:
+    family, (_, pair, condition) = FAMILIES[cell.family], cell
     source, target = (read(root, family, domain) for domain in pair.split(">"))
     seed += zlib.crc32(pair.encode())
     if condition == "balance only":

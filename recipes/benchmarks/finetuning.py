@@ -1,19 +1,9 @@
-"""Pretrained backbones, fine-tuned as teams do it: augmented, validated on the source, and shipped at their best.
+"""Pretrained backbones, fine-tuned as teams do it: augmented, validated on the source, and shipped at their best."""
 
-    python recipes/finetune_benchmark.py DATA defaults ctc_cdan --seeds 0 1 --record runs/finetune.jsonl
-
-What is scored is the checkpoint with the lowest validation loss, loaded without the callback. The methods are those of
-wide_benchmark.py, and docs/results.md describes DATA. Target labels only score the result.
-"""
-
-import argparse
 import csv
 import functools
 import gzip
-import itertools
-import logging
 import tempfile
-import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -24,33 +14,34 @@ import timm
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from methods import METHODS, callback_for, same_as_defaults
 from PIL import Image
+from sampling import skew_common_classes
+from scoring import score
+from suite import Cell, Scores, Suite, Trial
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchvision.transforms import v2
-from transformers import AutoModel, AutoTokenizer
-from wide_benchmark import HARM, METHODS, Record, callback_for
-from wide_data import skew_common_classes
 
 STEPS, BATCH, PIXELS, TOKENS = 120, 32, 112, 64
 #: Each job's pretrained model, its learning rate, and its cells. Without a second domain, the first is split in two.
-PHOTOS = "office_caltech:amazon>caltech:skewed", "office_caltech:webcam>amazon:natural"
-PHOTOS += ("office_caltech:caltech>:balance only",)
+PHOTOS = "office_caltech amazon>caltech:skewed", "office_caltech webcam>amazon:natural"
+PHOTOS += ("office_caltech caltech>:balance only",)
 JOBS = {
     "mobilenet": (
         "mobilenetv3_small_100.lamb_in1k",
         3e-4,
-        (*PHOTOS, "office_caltech:amazon>webcam:natural", "solar:mono>poly:even"),
+        (*PHOTOS, "office_caltech amazon>webcam:natural", "solar mono>poly:even"),
     ),
     "vit": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 2e-4, PHOTOS),
     "bert": (
         "google/bert_uncased_L-2_H-128_A-2",
         3e-4,
         (
-            "reviews_text:books>kitchen:skewed",
-            "spam:psy>eminem:natural",
-            "appeals:colorado_floods>typhoon_pablo:natural",
-            "appeals:alberta_floods>australia_bushfire:skewed",
+            "reviews_text books>kitchen:skewed",
+            "spam psy>eminem:natural",
+            "appeals colorado_floods>typhoon_pablo:natural",
+            "appeals alberta_floods>australia_bushfire:skewed",
         ),
     ),
 }
@@ -63,6 +54,8 @@ class Tuned(L.LightningModule):
         super().__init__()
         name, self.rate, _ = JOBS[job]
         if job == "bert":
+            from transformers import AutoModel
+
             self.backbone = AutoModel.from_pretrained(name, add_pooling_layer=False).train()
             self.backbone.embeddings.requires_grad_(False)
             width = self.backbone.config.hidden_size
@@ -70,6 +63,7 @@ class Tuned(L.LightningModule):
             self.backbone = timm.create_model(name, True, num_classes=0, img_size=PIXELS if job == "vit" else None)
             self.scale = v2.Normalize(self.backbone.pretrained_cfg["mean"], self.backbone.pretrained_cfg["std"])
             width = self.backbone.head_hidden_size
+            self.backbone.to(memory_format=torch.channels_last)
         if job == "vit":
             self.backbone.requires_grad_(False).blocks[-2:].requires_grad_(True)
         self.head = nn.Linear(width, classes)
@@ -112,6 +106,8 @@ class Prepared(TensorDataset):
 @functools.cache
 def read(path: Path, job: str) -> TensorDataset:
     if job == "bert":
+        from transformers import AutoTokenizer
+
         with gzip.open(f"{path}.csv.gz", "rt", encoding="utf-8", newline="") as file:
             texts, names = zip(*((row["text"], row["label"]) for row in csv.DictReader(file)), strict=True)
         tokenize = AutoTokenizer.from_pretrained(JOBS[job][0])
@@ -133,10 +129,12 @@ def in_two(data: TensorDataset, share: float, seed: int) -> list[TensorDataset]:
     return [TensorDataset(*data[part.indices]) for part in parts]
 
 
-def run(root: Path, method: str, job: str, cell: str, seed: int) -> dict[str, float]:
-    folder, pair, condition = cell.split(":")
-    names, seed = pair.split(">"), seed + zlib.crc32(cell.encode()) % 1000
-    domains = [read(root / folder / name, job) for name in names if name]
+def run(trial: Trial) -> Scores:
+    if usual := same_as_defaults(trial):
+        return usual
+    (job, _, condition), (folder, pair) = trial.cell, trial.cell.pair.split()
+    seed = trial.seed + zlib.crc32(f"{folder}:{pair}:{condition}".encode()) % 1000
+    domains = [read(trial.data / folder / name, job) for name in pair.split(">") if name]
     source, target = domains if len(domains) == 2 else in_two(domains[0], 0.4, seed)
     if condition == "even":
         sizes = target.tensors[1].bincount()
@@ -146,46 +144,25 @@ def run(root: Path, method: str, job: str, cell: str, seed: int) -> dict[str, fl
     source, held_out = in_two(source, 0.8, seed)
 
     torch.manual_seed(seed)
-    model, adapt = Tuned(job, int(truth.max()) + 1), callback_for(method, Prepared(rows), BATCH)
+    model, adapt = Tuned(job, int(truth.max()) + 1), callback_for(trial.method, Prepared(rows), BATCH)
     with tempfile.TemporaryDirectory() as scratch:
         best = ModelCheckpoint(scratch, monitor="val_loss")
         options = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
         options |= {"val_check_interval": 20, "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
-        trainer = L.Trainer(max_steps=STEPS, callbacks=[adapt, best] if adapt else best, **options)
+        trainer = L.Trainer(max_steps=STEPS, devices=1, callbacks=[adapt, best] if adapt else best, **options)
         training = DataLoader(Prepared(*source.tensors, augmented=True), BATCH, shuffle=True, drop_last=True)
         trainer.fit(model, training, DataLoader(Prepared(*held_out.tensors), 128))
-        model.cpu().eval().load_state_dict(torch.load(best.best_model_path, "cpu")["state_dict"])
-    with torch.no_grad():
-        predicted = torch.cat([model(inputs).argmax(1) for (inputs,) in DataLoader(Prepared(rows), 128)])
-    return {"accuracy": 100 * float((predicted == truth).float().mean())}
+        shipped = torch.load(best.best_model_path, "cpu")
+    model.cpu().eval().load_state_dict(shipped["state_dict"])
+    if adapt is not None:
+        adapt.load_state_dict(shipped["callbacks"]["DomainAdaptation"])
+
+    @torch.no_grad()
+    def predict() -> Tensor:
+        return torch.cat([model(inputs) for (inputs,) in DataLoader(Prepared(rows), 128)])
+
+    return score(trial, predict, truth, adapt) | {"best step": float(shipped["global_step"])}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("methods", nargs="+", choices=METHODS)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--record", type=Path, help="a file that keeps each run's score; those in it are not rerun")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
-
-    results = Record(options.record)
-    for method in options.methods:
-        gains: dict[str, list[float]] = {job: [] for job in options.jobs}
-        for job, cell in [(name, cell) for name in options.jobs for cell in JOBS[name][2]]:
-            keys = [(name, job, cell, seed) for name, seed in itertools.product((method, "none"), options.seeds)]
-            for key in keys:
-                if key not in results:
-                    results.add(key, run(options.data, *key))
-            ours, plain = np.reshape([results[key]["accuracy"] for key in keys], (2, -1)).mean(1)
-            gains[job].append(ours - plain)
-            print(f"{method}  {job:10}{cell:50}{ours:5.1f} ({plain:4.1f})", flush=True)
-        cells, mean = np.concatenate(list(gains.values())), np.mean([np.mean(own) for own in gains.values()])
-        print(f"gain {mean:+.1f}, {(cells < -HARM).sum()} of {len(cells)} cells harmed, worst {cells.min():+.1f}")
-
-
-if __name__ == "__main__":
-    main()
+CELLS = [Cell(job, *cell.split(":")) for job, (_, _, cells) in JOBS.items() for cell in cells]
+SUITES = [Suite("finetune", "three pretrained backbones, scored at their best checkpoint", CELLS, METHODS, run)]

@@ -1,6 +1,5 @@
-"""`mmd2` against the peers and the floor, for `speed.py mmd`."""
+"""`mmd2` against the peers and the floor: forward and backward, with five bandwidths."""
 
-import argparse
 import contextlib
 import functools
 import importlib.util
@@ -14,13 +13,17 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+from suite import Scores, Trial
 from torch import Tensor
 
 from lightning_ctc.functional import mmd2
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 256
+#: Each contender is timed for this many seconds, in this many turns.
+SECONDS, TURNS = 2.0, 5
 #: On the data's scale: narrower kernels would slow the peers with denormals.
 SIGMAS = [(2 * WIDTH) ** 0.5 * 2 ** (step / 2) for step in range(-2, 3)]
 GAMMAS = [0.5 / sigma**2 for sigma in SIGMAS]
@@ -72,17 +75,17 @@ CONTENDERS: dict[str, tuple[Callable[[], Loss] | None, list[str]]] = {
 }
 
 
-def now(device: str) -> float:
-    if device == "cuda":
+def now() -> float:
+    if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 @functools.lru_cache(maxsize=1)
-def warmed_up(name: str, rows: int, device: str) -> Callable[[], Any]:
+def warmed_up(name: str, rows: int) -> Callable[[], Any]:
     """A forward and backward pass; for the floor, two matrix products."""
     torch.manual_seed(0)
-    source, target = (torch.randn(rows, WIDTH, device=device).add_(shift).requires_grad_() for shift in (0, 0.1))
+    source, target = (torch.randn(rows, WIDTH, device=DEVICE).add_(shift).requires_grad_() for shift in (0, 0.1))
     make, both = CONTENDERS[name][0], torch.cat([source, target]).detach()
     loss = None if make is None else make()
 
@@ -93,32 +96,29 @@ def warmed_up(name: str, rows: int, device: str) -> Callable[[], Any]:
     return work
 
 
-def take_turn(name: str, rows: int, options: argparse.Namespace) -> list[float]:
+def take_turn(name: str, rows: int) -> list[float]:
     """The milliseconds of each call."""
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    work = warmed_up(name, rows, options.device)
-    marks = [now(options.device)]
-    while len(marks) < 2 or marks[-1] - marks[0] < options.seconds / options.turns:
+    work = warmed_up(name, rows)
+    marks = [now()]
+    while len(marks) < 2 or marks[-1] - marks[0] < SECONDS / TURNS:
         work()
-        marks.append(now(options.device))
+        marks.append(now())
     return [1000 * (after - before) for before, after in itertools.pairwise(marks)]
 
 
-def mmd(options: argparse.Namespace) -> None:
+def run(trial: Trial) -> Scores:
     """The contenders take turns, so that a busy moment slows them all.
 
     Each has a process to itself. In a shared one, the memory that one frees spares the next its page faults, by chance.
     """
     names = [name for name, (_, packages) in CONTENDERS.items() if all(map(importlib.util.find_spec, packages))]
     fresh = multiprocessing.get_context("forkserver")
-    fresh.set_forkserver_preload(["lightning_ctc", "timm"])
+    fresh.set_forkserver_preload(["__main__"])
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, fresh)) for name in names}
-        for rows in options.rows:
-            times: dict[str, list[float]] = {name: [] for name in names}
-            for _, name in itertools.product(range(options.turns), names):
-                times[name] += workers[name].submit(take_turn, name, rows, options).result()
-            medians = {name: statistics.median(values) for name, values in times.items()}
-            figures = [f"{name} {value:.2f} ms ({value / medians['ours']:.2f}x)" for name, value in medians.items()]
-            print(f"{rows} rows a side:", ", ".join(figures), flush=True)
+        rows, times = int(trial.cell.family.split()[0]), {name: list[float]() for name in names}
+        for _, name in itertools.product(range(TURNS), names):
+            times[name] += workers[name].submit(take_turn, name, rows).result()
+    return {f"{name}, ms": statistics.median(values) for name, values in times.items()}
