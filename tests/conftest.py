@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -26,3 +27,8 @@ def isolated(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection, and every fork, walks through all that the imports made.
+    gc.freeze()

@@ -3,15 +3,12 @@
 In one process a scenario shards nothing and takes the whole global batch, and is its own reference.
 """
 
-import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import traceback
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -29,6 +26,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_ctc import CDAN, CTC, MMD, DomainAdaptation
 from lightning_ctc.distributed import rank, world_size
 from tests.helpers import CLASSES, FEATURES, WIDTH, blobs, fit, loader, sgd
+from tests.processes import apart
 
 TIMEOUT, ROWS = timedelta(seconds=30), 48
 
@@ -254,10 +252,7 @@ SCENARIOS = {
 }
 
 
-def run_rank(number, port, folder, names):
-    os.chdir(folder)
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    os.environ |= {"RANK": str(number), "LOCAL_RANK": str(number)}
+def run_rank(names):
     dist.init_process_group("gloo", timeout=TIMEOUT)
     found = {}
     try:
@@ -266,28 +261,17 @@ def run_rank(number, port, folder, names):
     except Exception:
         # The ranks may now be out of step, so nothing more can run.
         found |= dict.fromkeys(set(names) - set(found), f"{name} failed:\n{traceback.format_exc()}")
-    torch.save(found, f"rank_{number}.pt")
+    torch.save(found, f"rank_{rank()}.pt")
 
 
-def launch(folder, names):
+def launch(names):
     """What each rank ends each scenario with."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # Forking saves each rank the imports, but autograd's threads for a GPU do not survive it.
-    context = multiprocessing.get_context(
-        "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
-    )
-    ranks = [context.Process(target=run_rank, args=(number, port, folder, names)) for number in (0, 1)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(300)
-        process.kill()
-    assert [process.exitcode for process in ranks] == [0, 0]
-    return [torch.load(Path(folder, f"rank_{number}.pt")) for number in (0, 1)]
+    apart(run_rank, names, ranks=2)
+    return [torch.load(f"rank_{number}.pt") for number in (0, 1)]
 
 
 if __name__ == "__main__":
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
     with tempfile.TemporaryDirectory() as scratch:
-        print(*launch(scratch, sys.argv[1:])[0].values())
+        os.chdir(scratch)
+        print(*launch(sys.argv[1:])[0].values())

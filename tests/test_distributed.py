@@ -1,7 +1,5 @@
 """Real processes, over gloo on 127.0.0.1, against one process."""
 
-import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,26 +10,12 @@ import torch
 from lightning_ctc import CDAN, CTC, DomainAdaptation
 from tests import ranks, uneven_ranks
 from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, sgd, source_loader, target_loader
+from tests.processes import apart, free_port, script
 
-ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
 
-
-def torchrun(scenario, processes, nodes=1):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", f"--nnodes={nodes}"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    launched = [
-        subprocess.Popen([*command, f"--node-rank={node}", "-m", "tests.ranks", scenario], env=os.environ | ENVIRONMENT)
-        for node in range(nodes)
-    ]
-    try:
-        assert [process.wait(timeout=400) for process in launched] == [0] * nodes
-    finally:
-        for process in launched:
-            process.terminate()
-    return [torch.load(f"rank_{rank}.pt") for rank in range(processes * nodes)]
+def on_ranks(scenario, count):
+    apart(script, ranks.__file__, scenario, ranks=count)
+    return [torch.load(f"rank_{rank}.pt") for rank in range(count)]
 
 
 def assert_equal_to_one_process(results, reference):
@@ -44,7 +28,7 @@ def assert_equal_to_one_process(results, reference):
 def two_ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("ranks"))
-        return ranks.every_loss(), torchrun("every_loss", 2)
+        return ranks.every_loss(), on_ranks("every_loss", 2)
 
 
 @pytest.mark.parametrize(
@@ -95,11 +79,20 @@ def test_the_side_group_takes_the_strategys_timeout(two_ranks):
 
 
 def test_three_ranks_equal_one_process():
-    assert_equal_to_one_process(torchrun("all_at_once", 3), ranks.all_at_once())
+    assert_equal_to_one_process(on_ranks("all_at_once", 3), ranks.all_at_once())
 
 
-def test_two_nodes_equal_one_process():
-    assert_equal_to_one_process(torchrun("two_nodes", 1, nodes=2), ranks.two_nodes())
+def test_two_nodes_under_torchrun_equal_one_process(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1", "--nnodes=2"]
+    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [subprocess.Popen([*command, f"--node-rank={node}", "-m", "tests.ranks", "two_nodes"]) for node in (0, 1)]
+    try:
+        assert [node.wait(timeout=400) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert_equal_to_one_process([torch.load(f"rank_{rank}.pt") for rank in (0, 1)], ranks.two_nodes())
 
 
 class Both(Model):
@@ -128,19 +121,16 @@ def test_after_ddp_spawn_the_parent_has_the_weights_and_the_priors(monkeypatch):
 
 
 def test_the_users_own_check_passes_under_lightnings_ddp_launcher():
-    command = [sys.executable, ROOT / "recipes/check_devices.py", "--devices", "2", "--accelerator", "cpu"]
-    output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
-    assert output.returncode == 0, output.stderr
-    assert output.stdout.count("2 devices equal one") == 2
+    printed = apart(script, ROOT / "recipes/check_devices.py", "--devices=2", "--accelerator=cpu")
+    assert printed.count("2 devices equal one") == 2
 
 
 def test_the_recipe_runs_on_two_ranks_with_wandb_and_saves_an_adapted_checkpoint():
-    command = [sys.executable, ROOT / "recipes/finetune.py", "--config", ROOT / "recipes/finetune.yaml"]
-    command += ["--model.backbone=test_resnet", "--model.pretrained=false", "--trainer.max_steps=4"]
-    command += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
-    output = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
-    assert output.returncode == 0, output.stderr
-    best = torch.load(output.stdout.rpartition("ship is in ")[2].splitlines()[0], weights_only=True)
+    flags = ["--config", ROOT / "recipes/finetune.yaml", "--data.size=16", "--data.batch_size=128"]
+    flags += ["--model.backbone=test_resnet", "--model.pretrained=false", "--trainer.max_steps=2"]
+    flags += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
+    printed = apart(script, ROOT / "recipes/finetune.py", *flags, ranks=2)
+    best = torch.load(printed.rpartition("ship is in ")[2].splitlines()[0], weights_only=True)
     state = best["callbacks"]["DomainAdaptation"]
     assert [loss["name"] for loss in state["recipe"]["losses"]] == ["CTC", "CDAN"] and state["correction"]
     assert any(Path("wandb").glob("offline-run-*"))

@@ -8,7 +8,9 @@ from tests import sharded
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    return sharded.launch(tmp_path_factory.mktemp("sharded"), list(sharded.SCENARIOS))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("sharded"))
+        return sharded.launch(list(sharded.SCENARIOS))
 
 
 def outcomes(two_ranks, name):

@@ -8,6 +8,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from lightning_ctc.app.cli import main
+from lightning_ctc.policy.config import Config
 from tests.app.support import (
     ACT,
     fit,
@@ -109,7 +110,9 @@ def test_unknown_classes_are_counted_and_scored(capsys):
 
 
 @pytest.mark.usefixtures("quick_report")
-def test_the_advice_for_more_than_5000_classes_works():
+def test_the_advice_for_more_than_5000_classes_works(monkeypatch):
+    # The diagnosis is cubic in the classes that it reads.
+    monkeypatch.setattr("lightning_ctc.DomainAdaptation.config", Config(most_diagnosed_rows=24, most_source_rows=24))
     Path("list.txt").write_text("".join(f"source/=red/image 0.png {label}\n" for label in range(5001)))
     with pytest.raises(SystemExit, match=r"limit is 5,000 .*--adaptation.prior null .*known shares"):
         fit("--source=list.txt")

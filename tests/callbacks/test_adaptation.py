@@ -141,14 +141,20 @@ def target_accuracy(counts, **options):
     return accuracy(model, x, y), adapt
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_each_loss_helps_on_a_known_shift(name):
+@pytest.fixture(scope="module")
+def baseline():
+    """It shares batches too, so that BatchNorm cannot take the credit."""
+
     class Nothing(AdaptationLoss):
         def compute(self, source, target, context):
             return {"nothing": 0 * source.features.sum()}
 
-    # The baseline shares batches too, so that BatchNorm cannot take the credit.
-    baseline = target_accuracy([100] * 3, losses=[Nothing()])[0]
+    torch.manual_seed(0)
+    return target_accuracy([100] * 3, losses=[Nothing()])[0]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_helps_on_a_known_shift(name, baseline):
     assert target_accuracy([100] * 3, losses=[LOSSES[name]()], prior=[1 / 3] * 3)[0] > baseline + 0.05
 
 

@@ -1,6 +1,7 @@
 """The model that a user ends up with is the adapted one, however Lightning stops, averages, validates and saves."""
 
 import copy
+import functools
 import random
 from pathlib import Path
 
@@ -40,8 +41,8 @@ class Net(Model):
         self.log("val_accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
 
 
-def adapting(target=SKEWED, **options):
-    return DomainAdaptation(loader(target[0], batch_size=60), seed=0, **options)
+def adapting(target=SKEWED, batch_size=60, **options):
+    return DomainAdaptation(loader(target[0], batch_size=batch_size), seed=0, **options)
 
 
 def ema():
@@ -95,6 +96,7 @@ class Trajectory(L.Callback):
 
 
 @needs_averaging
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 @pytest.mark.parametrize("seed", range(12))
 def test_under_random_settings_every_file_suits_the_target_and_resumes_exactly(seed):
     draw = random.Random(seed)
@@ -113,7 +115,7 @@ def test_under_random_settings_every_file_suits_the_target_and_resumes_exactly(s
 
     def run(folder, ckpt_path=None):
         model, trajectory = Net(positions), Trajectory()
-        hooks = [adapting(target), trajectory, ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)]
+        hooks = [adapting(target, 200), trajectory, ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)]
         hooks += [extras[name](folder) for name in chosen]
         random.Random(seed).shuffle(hooks)
         # Lightning starts a loader again in the middle of an epoch. This one has the same batch at every step.
@@ -141,6 +143,15 @@ def test_under_random_settings_every_file_suits_the_target_and_resumes_exactly(s
             assert_same_weights(resumed, whole, atol=0)
 
 
+def with_dropout(positions, *hooks):
+    data, target = ({"source": APART}, MOVED) if positions else ({}, SKEWED)
+    train(model := Net(positions, dropout=0.1), *hooks, adapting(target), **data)
+    return model
+
+
+never_saved = functools.cache(with_dropout)
+
+
 @pytest.mark.parametrize("positions", [False, True])
 @pytest.mark.parametrize(
     "hook", ["on_train_batch_start", "on_before_backward", "on_train_batch_end", "on_validation_end", "on_train_end"]
@@ -150,9 +161,7 @@ def test_saving_by_hand_at_any_moment_gives_the_adapted_model_and_leaves_trainin
         if trainer.global_step in (16, 20, 40):
             trainer.save_checkpoint("saved.ckpt", weights_only=True)
 
-    data, target = ({"source": APART}, MOVED) if positions else ({}, SKEWED)
-    train(model := Net(positions, dropout=0.1), At(hook, save), adapting(target), **data)
-    train(unsaved := Net(positions, dropout=0.1), adapting(target), **data)
+    model, unsaved = with_dropout(positions, At(hook, save)), never_saved(positions)
     saved = loaded("saved.ckpt", positions=positions)
     assert accuracy(saved, *MOVED) > 0.9 if positions else prior_error(saved) < 0.08
     assert_same_weights(model, unsaved, atol=0)

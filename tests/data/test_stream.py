@@ -26,7 +26,10 @@ LOADERS = {
 
 def take(loader, count, rank=0, ranks=1, position=(0, 0)):
     stream = TargetStream(loader, 5, rank, ranks, position)
-    return [next(stream).tolist() for _ in range(count)], stream.position
+    batches = [next(stream).tolist() for _ in range(count)]
+    # Left to the garbage collector, each worker takes five seconds to stop.
+    stream.close()
+    return batches, stream.position
 
 
 @pytest.mark.parametrize("kind", LOADERS)

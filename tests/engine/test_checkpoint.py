@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -18,6 +15,7 @@ from tests.helpers import (
     target_rows,
     without_verdicts,
 )
+from tests.processes import apart
 
 RECIPES = {
     "default": dict,
@@ -111,7 +109,7 @@ def test_the_users_class_loads_it_strictly_without_the_library():
     program = """
 import sys, torch, lightning
 from torch import nn
-sys.modules["lightning_ctc"] = sys.modules["geoopt"] = None
+sys.modules.update({name: None for name in sys.modules if name.startswith(("lightning_ctc", "geoopt"))})
 class Mine(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -120,5 +118,5 @@ torch.load("saved/step=16.ckpt", weights_only=True)
 model = Mine.load_from_checkpoint("saved/step=16.ckpt", strict=True).eval()
 torch.save(model.head(model.backbone(torch.ones(1, 6))), "logits.pt")
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    apart(exec, program, {})
     torch.testing.assert_close(torch.load("logits.pt"), model.eval()(torch.ones(1, 6)))

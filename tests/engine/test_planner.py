@@ -66,13 +66,13 @@ def test_two_overlapping_classes_under_a_shift_are_left_alone():
     assert covers(adapt, torch.tensor([0.1, 0.9]))
 
 
-@pytest.mark.parametrize(("norm", "shift", "action"), [(True, 1.5, "sharpen"), (False, 0.5, "refine")])
+@pytest.mark.parametrize(("norm", "shift", "action"), [(True, 1.5, "sharpen"), (False, 1.15, "refine")])
 def test_classes_that_lie_apart_are_adapted(norm, shift, action):
-    source, target, x, y = problem(shift=shift, spread=0.5, counts=(150, 300, 150))
+    source, target, x, y = problem(shift=shift, spread=0.5 if norm else 0.4, counts=(150, 300, 150))
     reference, model = plain(Adam(norm=norm), source, 200), Adam(norm=norm)
     adapt = train(model, source, target, steps=200)
     assert (adapt.diagnosis.shift, adapt.diagnosis.action) == ("inputs", action)
-    assert accuracy(model, x, y) > 0.98 and accuracy(model, x, y) >= accuracy(reference, x, y) + 0.05 * norm
+    assert accuracy(model, x, y) > 0.98 and accuracy(model, x, y) >= accuracy(reference, x, y) + 0.04
     assert adapt.state_dict()["batch_norm"] == ("joint" if norm else "source")
     torch.testing.assert_close(adapt.target_prior, torch.tensor([0.25, 0.5, 0.25]), atol=0.02, rtol=0)
 

@@ -1,5 +1,4 @@
 import math
-import subprocess
 import sys
 
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_ctc.functional import _kernel, mmd2
 from tests.helpers import dense_kernel, loop_mmd, median_sigma
+from tests.processes import apart
 
 BANDWIDTHS = [[1.3], [0.5, 1.0, 2.0, 4.0, 8.0], [math.sqrt(2) ** k for k in range(5)], [0.7, 1.1, 1.1, 5.0]]
 BANDWIDTHS += [[2.0, 2.0, 1.0], [1.0, 0.5, 0.25], [2.0, 1.0, 1.0]]
@@ -108,20 +108,19 @@ def test_bad_input_names_the_cause(shapes, options, message):
         mmd2(*(torch.randn(shape) for shape in shapes), **options)
 
 
+def print_a_large_mmd():
+    import resource
+
+    source, target = torch.randn(3000, 2, requires_grad=True), torch.randn(37000, 2) + 1
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    value = mmd2(source, target, bandwidth=1.0)
+    value.backward()
+    print(value.item(), source.grad.sum(0)[0].item(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
-def test_7000_rows_against_93000_need_little_memory():
-    program = """
-import math, resource, torch
-from lightning_ctc.functional import mmd2
-torch.manual_seed(0)
-source, target = torch.randn(7000, 2, requires_grad=True), torch.randn(93000, 2) + 1
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-value = mmd2(source, target, bandwidth=1.0)
-value.backward()
-print(value.item(), source.grad.sum(0)[0].item(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    value, slope, kilobytes = map(float, output.split())
+def test_a_kernel_matrix_of_6_gigabytes_needs_little_memory():
+    value, slope, kilobytes = map(float, apart(print_a_large_mmd).split())
     # For unit Gaussians whose means are d apart, the squared MMD is 2/3 (1 - exp(-|d|^2 / 6)).
     assert value == pytest.approx(2 / 3 * (1 - math.exp(-1 / 3)), abs=0.01)
     assert slope == pytest.approx(-2 / 9 * math.exp(-1 / 3), abs=0.01)

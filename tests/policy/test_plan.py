@@ -77,7 +77,7 @@ def test_the_table_reaches_every_rule():
     assert {row[2] for row in TABLE} == set(RULES)
 
 
-@pytest.mark.parametrize(("weight", "loss"), zip(("mcc", "neighbor", "cluster", "cic"), SHARPENING, strict=True))
+@pytest.mark.parametrize(("weight", "loss"), [*zip(("mcc", "neighbor", "cluster", "cic"), SHARPENING, strict=True)])
 def test_each_loss_is_switched_off_alone(weight, loss):
     usual, changed = (plan_for(config=Config(**x), batch_norm="vectors") for x in ({}, {f"{weight}_weight": 0}))
     assert changed == dataclasses.replace(usual, losses=[spec for spec in usual.losses if spec[0].__name__ != loss])

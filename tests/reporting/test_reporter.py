@@ -3,8 +3,6 @@ import csv
 import json
 import os
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
@@ -13,13 +11,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from torch import nn
 
 from lightning_ctc import CDAN, CIC, DANN, MMD, AdaptationLoss, Domain, DomainAdaptation, LossMonitor
 from lightning_ctc.reporting.history import History
 from tests.helpers import (
-    ROOT,
     Adam,
     HandWritten,
     Model,
@@ -31,6 +28,7 @@ from tests.helpers import (
     target_loader,
     wandb_records,
 )
+from tests.processes import apart
 
 PLOTS = {f"adapt/plots/{name}" for name in ("prior", "prior_over_time", "embedding", "losses")}
 
@@ -132,24 +130,21 @@ def test_a_loss_alone_gets_the_same_from_one_callback():
         fit(Model(), LossMonitor())
 
 
+def train_with_wandb(devices):
+    import wandb
+
+    os.environ |= {f"WANDB_{name}_DIR": str(Path.cwd()) for name in ("DATA", "CACHE", "CONFIG")}
+    adapt = DomainAdaptation(target_loader(24, 6), losses=[CDAN(distribution="bernoulli")])
+    trainer = fit(Model(), adapt, logger=WandbLogger(offline=True), log_every_n_steps=1, devices=devices)
+    if trainer.is_global_zero:
+        torch.save(adapt.target_prior, "prior.pt")
+        wandb.finish()
+        wandb.teardown()
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_wandb_gets_one_run_with_config_scalars_table_and_plots(devices):
-    Path("train.py").write_text(f"""
-import torch, wandb
-from lightning.pytorch.loggers import WandbLogger
-from lightning_ctc import CDAN, DomainAdaptation
-from tests.helpers import wandb_records
-from tests.helpers import Model, fit, target_loader
-adapt = DomainAdaptation(target_loader(24, 6), losses=[CDAN(distribution="bernoulli")])
-trainer = fit(Model(), adapt, logger=WandbLogger(offline=True), log_every_n_steps=1, devices={devices})
-if trainer.is_global_zero:
-    torch.save(adapt.target_prior, "prior.pt")
-    wandb.finish()
-""")
-    folders = {f"WANDB_{name}_DIR": str(Path.cwd()) for name in ("DATA", "CACHE", "CONFIG")}
-    subprocess.run(
-        [sys.executable, "train.py"], env=os.environ | folders | {"PYTHONPATH": str(ROOT)}, check=True, timeout=300
-    )
+    apart(train_with_wandb, devices, ranks=devices)
     (run,) = Path("wandb").glob("offline-run-*")
     records = wandb_records(run)
     keys = [item.key or item.nested_key[0] for record in records for item in record.history.item]
