@@ -44,28 +44,22 @@ nav:
   - Start:
       - Home: index.md
       - tutorial.md
-      - Which method: choosing.md
-  - Use:
-      - guide.md
-      - A trained model: trained.md
+  - Your question:
+      - finetune.md
+      - losses.md
+      - distributed.md
+      - trained.md
       - labels.md
-      - Several domains: domains.md
       - compare.md
-      - tracking.md
-      - Many GPUs: distributed.md
-      - troubleshooting.md
-  - Tasks:
+  - More:
+      - Several domains: domains.md
+      - Other tasks: tasks.md
       - images.md
-      - text.md
-      - segmentation.md
-      - tagging.md
-      - Multi-label: multilabel.md
-      - regression.md
-      - linear.md
+      - models.md
+      - troubleshooting.md
   - Reference:
-      - api.md
-      - methods.md
       - results.md
-      - speed.md
+      - methods.md
+      - api.md
+      - reference.md
       - architecture.md
-      - glossary.md

@@ -1,6 +1,8 @@
 # CDAN+E with the settings that its authors published for ResNet-50. Not run in full.
 #   lightning-ctc fit --config recipes/office31.yaml --source office31/amazon/images --target office31/webcam/images --output runs/a2w
 # For amazon to dslr and dslr to webcam they use --lr 0.003.
+# Unlike in their code, the discriminator's rate does not decay, the entropy weights are detached, the bottleneck has
+# BatchNorm and ReLU, and testing uses one crop.
 backbone: resnet50.tv_in1k
 image_size: 224
 bottleneck: 256

@@ -1,5 +1,7 @@
 # CDAN+E with the settings that its authors published for ResNet-50. Not run in full.
 #   lightning-ctc fit --config recipes/office_home.yaml --source OfficeHome/Art --target OfficeHome/Clipart --output runs/a2c
+# Unlike in their code, the discriminator's rate does not decay, the entropy weights are detached, the bottleneck has
+# BatchNorm and ReLU, and testing uses one crop.
 backbone: resnet50.tv_in1k
 image_size: 224
 bottleneck: 256

@@ -11,13 +11,12 @@ import lightning as L
 import matplotlib
 import pytest
 
-from lightning_ctc import DomainAdaptation
 from tests.app.support import save
-from tests.helpers import ROOT, Model, blobs, fit, loader, without_verdicts
+from tests.helpers import ROOT, Model, blobs, loader, without_verdicts
 
 PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 #: A reader can paste these as they are, so they get no names from `usual_names`.
-WHOLE = ("tutorial", "compare", "segmentation", "tagging", "multilabel", "regression")
+WHOLE = ("tutorial",)
 MOST_STEPS = 4
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -63,8 +62,6 @@ def usual_names():
 
 
 def make_files(code):
-    if "last.ckpt" in code:
-        fit(Model(), DomainAdaptation(usual_names()["target_loader"])).save_checkpoint("last.ckpt")
     if "runs/first" in code:
         shutil.copytree(ROOT / "tests/fixtures/run_format_1", "runs/first")
         save(*re.findall(r"photos/[\w/]+\.jpg", code), kind="JPEG")

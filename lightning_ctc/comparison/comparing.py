@@ -30,10 +30,11 @@ def compare(
 
     Args:
         before: A classifier with one class a row, or its logits: ``(rows, classes)``, or one a row for two classes.
-            A scikit-learn model will do too, and then ``target`` is its rows.
-        after: The same for the other model.
+            A scikit-learn model will do too, and then ``target`` is its rows, and a label its place in ``classes_``.
+        after: The same for the other model, which has the same classes in the same order.
         target: For models, a DataLoader or a dataset. It is read once, in the dataset's order, and its labels are not
-            used. The models run in eval mode, each on its own device, and are left as they were.
+            used. Only a ``SubsetRandomSampler``, or a list as the sampler, narrows it. The models run in eval mode,
+            each on its own device, and are left as they were.
         forward: ``forward(model, batch)`` gives logits. By default the model is called on a tuple's first entry, or
             on a dict's tensors other than the labels.
         metric: ``"accuracy"``, ``"recall"`` (the mean over the classes), ``"auroc"``, ``"brier"``, or ``"error"`` for a

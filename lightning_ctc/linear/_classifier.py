@@ -25,7 +25,8 @@ SVM_PENALTY = 3.0
 class CTCClassifier(ClassifierMixin, LinearAdapter):
     """Aligns labelled source rows with unlabelled target rows, then fits a classifier weighted by the target's prior.
 
-    A round solves the QP for alpha, takes conjugate-gradient steps on W, and L-BFGS steps on G and H.
+    W starts at both domains' principal axes. A round solves the QP for alpha, takes conjugate-gradient steps on W, and
+    L-BFGS steps on G and H; Gong et al. 2016 give no start, order or stopping rule. ``predict`` takes target rows.
 
     Where the classes overlap and the inputs differ, a shift cannot be told from another balance, and alpha often ends
     at one class. The classifier is then fitted to the source as it is, without G, H or weights.
@@ -45,7 +46,8 @@ class CTCClassifier(ClassifierMixin, LinearAdapter):
         max_iter: The most rounds after those; with 0, W and alpha stay as they start. More can lower the objective
             and the accuracy together.
         tol: Stop when a round lowers the objective by less than this share of its first value.
-        self_training: Rounds of pseudo-labelling; the classifier is then fitted on the target's rows too.
+        self_training: Rounds of pseudo-labelling, which is not in the paper, and assumes the estimated balance. The
+            classifier is then fitted on the target's rows too.
         estimator: Any classifier whose ``fit`` takes ``sample_weight``; by default an SVM with a Gaussian kernel.
         verbose: Print each round's objective.
 

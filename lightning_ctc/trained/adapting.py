@@ -41,6 +41,13 @@ def adapt_model(
 ) -> AdaptedModel:
     """Adapt a copy of a trained model to unlabelled target data, on the model's device. ``model`` is untouched.
 
+    It fine-tunes by the callback's recipe, and holds the head still if any other layer can move. A model that is frozen
+    or in eval mode as a whole is trained all the same; if only some parts are, they stay so.
+
+    Without ``source``, the inputs differ if no mixture of the predicted classes explains the first BatchNorm layer's
+    running moments. Two classes, and classes that overlap, then get only the limited correction. ``MMD``, ``CIC``,
+    ``CTC``, ``DANN``, ``CDAN``, a named estimator, ``reweight``, ``unknown_classes`` and regression need the source.
+
     Args:
         model: ``model(inputs)`` gives logits, or a mapping with ``logits`` or ``out``.
         target: A DataLoader, or a Dataset with ``batch_size``. Labels in its batches are never used.
