@@ -32,3 +32,4 @@ def pytest_runtest_setup(item):
 def pytest_collection_finish():
     # Otherwise every full collection, and every fork, walks through all that the imports made.
     gc.freeze()
+    gc.set_threshold(50_000)

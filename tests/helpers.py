@@ -32,7 +32,11 @@ from lightning_ctc import (
 ROOT = Path(__file__).parent.parent
 WIDTH, FEATURES, CLASSES = 6, 8, 3
 SIZES = {"num_features": FEATURES, "num_classes": CLASSES}
-VERDICTS = "The (estimated target prior is unreliable|target's predictions collapsed|discriminator won)"
+#: Without labels, most shifts rightly leave the prior's intervals wide.
+WIDE_INTERVALS = "The estimated target prior is unreliable"
+VERDICTS = f"{WIDE_INTERVALS}|The target's predictions collapsed|The discriminator won"
+#: A run of this many steps should learn, so it fails its test if it collapses.
+ENOUGH_STEPS = 50
 
 LOSSES = {
     "mmd": MMD,
@@ -132,16 +136,16 @@ def make_trainer(*callbacks, package=L, **options):
 
 
 @contextmanager
-def without_verdicts():
+def without_verdicts(verdicts=VERDICTS):
     """A run of a few steps rightly ends by distrusting itself. tests/reporting checks when it should."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", VERDICTS)
+        warnings.filterwarnings("ignore", verdicts)
         yield
 
 
 def fit(model, *callbacks, source=None, validation=None, ckpt_path=None, **options):
     trainer = make_trainer(*callbacks, **options)
-    with without_verdicts():
+    with without_verdicts(VERDICTS if trainer.max_steps < ENOUGH_STEPS else WIDE_INTERVALS):
         trainer.fit(model, source_loader() if source is None else source, validation, ckpt_path=ckpt_path)
     return trainer
 

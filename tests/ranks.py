@@ -5,6 +5,7 @@ Called with one process, a scenario works on the whole global batch, and is its 
 
 import contextlib
 import copy
+import dataclasses
 import os
 import sys
 import warnings
@@ -20,6 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, MMD, Domain, DomainAdaptation, adapt_model, distributed
+from lightning_ctc.policy.diagnosis import diagnose
 from lightning_ctc.priors import BBSE, MLLS
 from tests import uneven_ranks
 from tests.capture.steps import Stepping, in_order
@@ -138,6 +140,16 @@ def diagnosed(shift):
     assert adapt.diagnosis.action == ("sharpen" if shift else "correct")
     found = {"prior": adapt.target_prior, "interval": adapt.target_prior_interval, "residual": adapt.diagnosis.residual}
     return {"model": model.state_dict(), **found}
+
+
+def outvoted():
+    """The second rank finds that the classes overlap, as other hardware might near the threshold."""
+
+    def blurred(*arguments):
+        return dataclasses.replace(diagnose(*arguments), source_disagreement=1.0)
+
+    with mock.patch("lightning_ctc.engine.planner.diagnose", blurred if RANK else diagnose):
+        return diagnosed(1.5)
 
 
 def dense(task):
@@ -273,6 +285,7 @@ def every_loss():
     return results | {
         "corrected": diagnosed(0.0),
         "sharpened": diagnosed(1.5),
+        "outvoted": outvoted(),
         "reweighted": in_callback(lambda: [CDAN()], prior=[0.6, 0.3, 0.1], reweight=True),
         "manual": in_callback(lambda: [CTC(), CDAN()], Manual),
         "accumulated": in_callback(lambda: [CTC(), CDAN()], trainer={"accumulate_grad_batches": 2}),

@@ -37,6 +37,7 @@ def two_ranks(tmp_path_factory):
     + [
         "corrected",
         "sharpened",
+        "outvoted",
         "reweighted",
         "manual",
         "accumulated",

@@ -51,11 +51,11 @@ def shift_over_augmentation(source: Tensor, again: Tensor, classes: Tensor, targ
 
     ``again`` holds the source's rows, augmented anew. The direction is the MMD's witness function.
     """
-    n, size = len(source), len(source) + len(target)
+    n, size, classes = len(source), len(source) + len(target), classes[:, classes.sum(0) > 0]
     kernel = _kernel(source, target, again)[:, :size]
     groups = torch.block_diag(normalize(classes.T).T, classes.new_full((len(target), 1), 1 / len(target))).double()
     means = groups.T @ kernel[:size] @ groups
-    shares = minimize_on_simplex(means[:-1, :-1], means[:-1, -1], classes.sum(0) > 0, exact=True)
+    shares = minimize_on_simplex(means[:-1, :-1], means[:-1, -1], exact=True)
     weights = groups @ torch.constant_pad_nd(shares, (0, 1), -1)
     for own_pairs in (kernel[:size], kernel[size:]):
         own_pairs.fill_diagonal_(0)

@@ -350,7 +350,9 @@ def test_ignored_rows_soft_labels_and_target_labels(make):
 
 
 @every_loss
-def test_every_loss_compiles_to_one_graph(make):
+def test_every_loss_compiles_to_one_graph(make, monkeypatch):
+    # Each pivot is traced anew, and three classes need no more.
+    monkeypatch.setattr("lightning_ctc.functional._simplex.BLIND_PIVOTS", 3)
     torch.compiler.reset()
     loss = make(ramp_steps=4, **SIZES)
     compiled = torch.compile(copy.deepcopy(loss), fullgraph=True, backend="aot_eager")

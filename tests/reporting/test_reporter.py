@@ -27,6 +27,7 @@ from tests.helpers import (
     loader,
     target_loader,
     wandb_records,
+    without_verdicts,
 )
 from tests.processes import apart
 
@@ -80,7 +81,8 @@ class Collapse(AdaptationLoss):
 )
 def test_each_warning_appears_when_it_should(losses, shift, steps, expected):
     adapt = DomainAdaptation(loader(blobs([40, 30, 20], shift=shift, seed=1)[0], batch_size=45), losses=losses())
-    fit(Adam(), adapt, source=loader(*blobs([30] * 3), batch_size=45), max_steps=steps)
+    with without_verdicts():
+        fit(Adam(), adapt, source=loader(*blobs([30] * 3), batch_size=45), max_steps=steps)
     adapt.write_report("report.html")
     found = set(re.findall("unreliable|collapsed|discriminator won", " ".join(Page("report.html").text)))
     assert expected <= found and bool(found) == bool(expected)
