@@ -63,13 +63,17 @@ def with_labels(correction: Correction | None, labels: Mapping[Any, Any], config
     if not is_known.any():
         return correction
     logits, start = pool["logits"], pool["offsets"]
-    deviation, direction = config.sure_deviation, torch.zeros_like(start)
+    deviation: Tensor | float = config.sure_deviation
+    direction = torch.zeros_like(start)
     if not pool["is_sure"]:
         # A masked class has a very low logit.
         centred = logits.clamp_min(logits.amax(1, keepdim=True) - 50)
         deviation = config.shifted_deviation * float((centred - centred.mean(1, keepdim=True)).square().mean().sqrt())
         by_balance = maximize_likelihood(logits.softmax(1), pool["source_prior"], source_rows=1)
         direction = config.balance_deviation * (bayes_offsets(by_balance, pool["source_prior"]) - start)
+    elif pool["interval"] is not None:
+        # Classes that the model can hardly tell apart have uncertain shares, however sound the method.
+        deviation = (config.interval_deviation * pool["interval"].diff()[:, 0]).clamp_min(deviation)
     factor, move = likeliest_move(logits[is_known] + start, pool["labels"][is_known], deviation, direction)
 
     prior = interval = None

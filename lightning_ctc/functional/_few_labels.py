@@ -19,13 +19,16 @@ def spread_rows(logits: Tensor, count: int) -> Tensor:
     return chosen[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
 
 
-def likeliest_move(logits: Tensor, labels: Tensor, deviation: float, direction: Tensor) -> tuple[float, Tensor]:
+def likeliest_move(
+    logits: Tensor, labels: Tensor, deviation: Tensor | float, direction: Tensor
+) -> tuple[float, Tensor]:
     """The factor and the offsets at the posterior's mode, for the model ``softmax(factor * (logits + offsets))``.
 
     The prior has ``offsets = deviation * e + a * direction``, where e, a and the factor's log are standard normal.
     """
     with torch.inference_mode(False), torch.enable_grad():
         logits, direction, labels = logits.double().clone(), direction.double().clone(), labels.clone()
+        deviation = torch.as_tensor(deviation, dtype=torch.float64).clone()
         values = torch.zeros(2 + logits.shape[1], dtype=torch.float64, requires_grad=True)
         optimizer = torch.optim.LBFGS([values], max_iter=100, line_search_fn="strong_wolfe")
 

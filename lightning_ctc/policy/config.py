@@ -78,9 +78,11 @@ class Config:
     doubted_rows: float = 10.0
     #: Under a shift as large as the distance between two classes, this share of the rows may have crossed unseen.
     hidden_share: float = 0.2
-    #: Before any label is seen, the standard deviation of each offset's error where the correction is sound; and under
-    #: a shift, as a share of the logits' own, beside this share of the move that a change of balance would ask for.
+    #: Before any label is seen, the standard deviation of each offset's error where the correction is sound, or this
+    #: many widths of the share's interval if that is more.
     sure_deviation: float = 0.3
+    interval_deviation: float = 2.0
+    #: Under a shift, it is this share of the logits' own, beside this share of the move that a balance would ask for.
     shifted_deviation: float = 0.7
     balance_deviation: float = 0.5
     #: The target rows to which the weights of a head without a bias are fitted.

@@ -124,8 +124,9 @@ class Summary:
         if found is None or found.pool is None:
             return None
         if found.pool["is_sure"]:
-            why = "The prior was given" if found.pool["interval"] is None else "Only the class balance differs"
-            return f"{why}, so the correction needs no labels. They would mainly calibrate the probabilities."
+            if found.pool["interval"] is None:
+                return "The prior was given, so labels would mainly calibrate the probabilities."
+            return "Only the class balance differs, so labels add little, except for classes whose intervals are wide."
         offer = (
             "Without labels, a shift of the inputs can pass for a change of class balance. Labels tell the two apart,"
             " and the head is then corrected by them, with no more training."

@@ -57,6 +57,21 @@ def test_they_improve_the_model_its_calibration_and_the_interval():
     assert adapt.adjust_logits(torch.zeros(1, 2)).abs().max() == 0
 
 
+def test_they_overrule_a_change_of_balance_whose_estimate_was_uncertain():
+    """The model tells only the last class from the others. Its few target rows happen to lean toward the second."""
+
+    def logits(labels, lean):
+        noise = 0.3 * torch.randn(len(labels), 3) + torch.tensor([0, lean, 0])
+        return noise + F.one_hot(labels, 3) * torch.tensor([0.1, 0.1, 12]) - torch.tensor([0, 0, 6])
+
+    source, truth = torch.arange(600) % 3, torch.tensor([0] * 40 + [1] * 5 + [2] * 15)
+    rows = logits(truth, 0.25)
+    unsure = PriorCorrection.from_logits(logits(source, 0), source, rows)
+    settled = unsure.with_labels({row: truth[row] for row in unsure.rows_to_label(20)})
+    before, after = ((own.adjust_logits(rows).argmax(1) == truth).float().mean() for own in (unsure, settled))
+    assert before < 0.45 and after > 0.75
+
+
 def test_the_move_is_scipys_mode():
     logits, labels, direction = torch.randn(15, 4), torch.randint(4, (15,)), torch.randn(4)
 
