@@ -95,6 +95,7 @@ class Planner:
         """One model has one plan, for all the targets whose own plans would change its features."""
         changing = [name for name, rule in rules.items() if RULES[rule][0] != "correct"]
         lead = max(changing or rules, key=lambda name: evidence[name].distance)
+        setting = dataclasses.replace(setting, has_one_target=len(changing) <= 1)
         plan = make_plan(rules[lead], evidence[lead], setting, self._config)
         return Findings(evidence, rules | dict.fromkeys(changing, plan.rule), plan)
 

@@ -48,6 +48,7 @@ class Setting:
         has_labels: Whether they passed ``labelled_target``.
         is_trained: Whether the model was trained before it was diagnosed.
         batch_norm: What its BatchNorm layers normalise: ``"vectors"`` if any takes one vector a row.
+        has_one_target: False where several targets take turns in the losses.
     """
 
     task: Task
@@ -60,6 +61,7 @@ class Setting:
     is_trained: bool = False
     batch_norm: Literal["none", "vectors", "positions"] = "none"
     target_rows: float = float("inf")
+    has_one_target: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +168,8 @@ def _losses(rule: str, setting: Setting, config: Config) -> list[LossSpec]:
         _fits_in_memory(setting.task.num_classes, config),
     )
     neighbors = {"weight": on * config.neighbor_weight, "memory": memory}
-    clusters = {"weight": on * config.cluster_weight}
+    # It fits one cluster a class, so one target's rows of a class could join another target's of a different one.
+    clusters = {"weight": (on and setting.has_one_target) * config.cluster_weight}
     cic = {
         "weight": config.cic_weight if setting.has_source else 0,
         "joint": True,

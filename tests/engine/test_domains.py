@@ -58,6 +58,14 @@ def test_each_target_gets_its_own_prior_and_model_and_fit_leaves_the_uncorrected
         adapt.rows_to_label()
 
 
+@pytest.mark.parametrize(("shift", "has_clusters"), [(0.0, True), (-3.0, False)])
+def test_targets_that_moved_their_own_ways_share_no_clusters(shift, has_clusters):
+    other = blobs([200, 80, 20], spread=0.5, shift=shift, seed=3)
+    adapt = train({"east": MOVED["east"], "other": other}, source=APART, norm=True, steps=10)[1]
+    names = [loss["name"] for loss in adapt.state_dict()["recipe"]["losses"]]
+    assert "NeighborAgreement" in names and ("ClusterAgreement" in names) == has_clusters
+
+
 def test_wandb_gets_each_targets_diagnosis_prior_and_plot(monkeypatch):
     for key in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{key}_DIR", str(Path.cwd()))
