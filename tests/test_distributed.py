@@ -1,16 +1,16 @@
 """Real processes, over gloo on 127.0.0.1, against one process."""
 
-import subprocess
-import sys
+import os
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from lightning_ctc import CDAN, CTC, DomainAdaptation
 from tests import ranks, uneven_ranks
 from tests.helpers import LOSSES, ROOT, SIZES, Model, assert_same_weights, fit, sgd, source_loader, target_loader
-from tests.processes import apart, free_port, script
+from tests.processes import CONTEXT, apart, free_port, script
 
 
 def on_ranks(scenario, count):
@@ -83,16 +83,17 @@ def test_three_ranks_equal_one_process():
     assert_equal_to_one_process(on_ranks("all_at_once", 3), ranks.all_at_once())
 
 
-def test_two_nodes_under_torchrun_equal_one_process(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1", "--nnodes=2"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [subprocess.Popen([*command, f"--node-rank={node}", "-m", "tests.ranks", "two_nodes"]) for node in (0, 1)]
-    try:
-        assert [node.wait(timeout=400) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+def one_node(port):
+    """torchrun's own agent. It forks its rank, which saves an interpreter."""
+    address = {"rdzv_endpoint": f"127.0.0.1:{port}", "local_addr": "127.0.0.1", "rdzv_backend": "static"}
+    node = {"rdzv_configs": {"rank": int(os.environ["RANK"])}, "start_method": CONTEXT.get_start_method()}
+    elastic_launch(LaunchConfig(2, 2, 1, run_id="test", max_restarts=0, **address, **node), script)(
+        ranks.__file__, "two_nodes"
+    )
+
+
+def test_two_nodes_under_torchrun_equal_one_process():
+    apart(one_node, free_port(), ranks=2)
     assert_equal_to_one_process([torch.load(f"rank_{rank}.pt") for rank in (0, 1)], ranks.two_nodes())
 
 

@@ -5,7 +5,6 @@ To add a case, add a line to `SCENARIOS`. All of them run in one subprocess; to 
 """
 
 import os
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable
@@ -28,7 +27,6 @@ from tests import simulated_device
 from tests.helpers import (
     LOSSES,
     PRIOR,
-    ROOT,
     SIZES,
     Manual,
     Model,
@@ -40,6 +38,7 @@ from tests.helpers import (
     sharpening_losses,
     target_rows,
 )
+from tests.processes import apart, script
 from tests.tasks.dense import label_sets, pictures, pixel_net, sentences, token_net
 
 pytestmark = pytest.mark.skipif(not simulated_device.IS_POSSIBLE, reason="this torch has no backends in Python")
@@ -326,8 +325,9 @@ def on_device(tmp_path_factory):
     folder.mkdir(exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "found.pt").exists():
-            command = [sys.executable, "-m", "tests.test_simulated_device"]
-            subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=400)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(folder)
+                apart(script, __file__)
     return torch.load(folder / "found.pt")
 
 

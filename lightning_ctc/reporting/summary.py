@@ -169,6 +169,9 @@ class Summary:
         logits = self.history.target_logits()
         if logits is None or self.priors is None or self.priors.multilabel:
             return None
+        if self.facts.correction and self.facts.correction.statistics and not self.facts.config["losses"]:
+            # Those logits came through the source's BatchNorm statistics, which the shipped model does not have.
+            return None
         shares = logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
         expected = (
             self.priors.source if self.priors.interval is not None or self.priors.target is None else self.priors.target

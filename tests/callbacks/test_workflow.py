@@ -404,9 +404,12 @@ def test_frequent_saves_reuse_a_recent_correction():
             calls.append(self.global_step)
             return super().forward(x)
 
-    calls, saving = [], ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)
-    source = loader(*EVEN, batch_size=60)
-    fit(model := Counting(), adapting(), saving, source=source, max_steps=120, enable_checkpointing=True)
+    def save(trainer, _):
+        if trainer.global_step >= 95:
+            trainer.save_checkpoint("last.ckpt")
+
+    calls, source = [], loader(*EVEN, batch_size=60)
+    fit(model := Counting(), adapting(), At("on_train_batch_end", save), source=source, max_steps=120)
     assert 2 <= sum(calls.count(step) > 10 for step in range(100, 121)) <= 6
     assert_same_weights(loaded("last.ckpt"), model, atol=0)
 

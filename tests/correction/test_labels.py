@@ -66,7 +66,8 @@ def test_they_overrule_a_change_of_balance_whose_estimate_was_uncertain():
 
     source, truth = torch.arange(600) % 3, torch.tensor([0] * 40 + [1] * 5 + [2] * 15)
     rows = logits(truth, 0.25)
-    unsure = PriorCorrection.from_logits(logits(source, 0), source, rows)
+    with pytest.warns(UserWarning, match="unreliable"):
+        unsure = PriorCorrection.from_logits(logits(source, 0), source, rows)
     settled = unsure.with_labels({row: truth[row] for row in unsure.rows_to_label(20)})
     before, after = ((own.adjust_logits(rows).argmax(1) == truth).float().mean() for own in (unsure, settled))
     assert before < 0.45 and after > 0.75
