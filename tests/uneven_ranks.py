@@ -1,4 +1,4 @@
-"""Run under torchrun: what differs between two ranks is drawn at random, and each notes its collective calls."""
+"""Run on two ranks: what differs between them is drawn at random, and each notes its collective calls."""
 
 import random
 

@@ -72,7 +72,8 @@ def test_classes_that_lie_apart_are_adapted(norm, shift, action):
     reference, model = plain(Adam(norm=norm), source, 200), Adam(norm=norm)
     adapt = train(model, source, target, steps=200)
     assert (adapt.diagnosis.shift, adapt.diagnosis.action) == ("inputs", action)
-    assert accuracy(model, x, y) > 0.98 and accuracy(model, x, y) >= accuracy(reference, x, y) + 0.04
+    assert accuracy(model, x, y) > 0.98
+    assert accuracy(model, x, y) >= accuracy(reference, x, y) + (0.05 if norm else 0.04)
     assert adapt.state_dict()["batch_norm"] == ("joint" if norm else "source")
     torch.testing.assert_close(adapt.target_prior, torch.tensor([0.25, 0.5, 0.25]), atol=0.02, rtol=0)
 
