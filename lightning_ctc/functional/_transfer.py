@@ -26,6 +26,16 @@ def joint_factors(classes: Tensor, rows_of_class: Tensor, predicted: Tensor) -> 
     return signed * (rows_of_class.clamp_max(1) / alpha.clamp_min(0.25 / len(alpha))).sqrt()
 
 
+def predictor_weights(classes: Tensor, prior: Tensor) -> Tensor:
+    """``alpha / (p_S + 1 / classes)``. Without the even share, one row of a rare class could outweigh the batch."""
+    return prior / (normalize(classes.sum(0)) + 1 / len(prior))
+
+
+def class_gaps(rows: Tensor, classes: Tensor, target_rows: Tensor, predicted: Tensor) -> Tensor:
+    """Each class's mean in the target less its mean in the source: the H that a linear kernel would choose."""
+    return normalize(predicted.T) @ target_rows - normalize(classes.T) @ rows
+
+
 def between_sources(rows: Tensor, classes: Tensor, sources: Tensor, bandwidth: Tensor | float) -> Tensor:
     """The mean, over the rows, of the MMD² between a row's class in its own source and in all sources together."""
     rows, classes, sources = (every_nth(x, MOST_INFORMATION_ROWS) for x in (rows, classes, sources))

@@ -13,14 +13,13 @@ from lightning_ctc.functional._labels import as_class_logits
 from lightning_ctc.functional._mmd import as_sigmas
 from lightning_ctc.functional._prior import row_weights, solve_prior
 from lightning_ctc.functional._tensors import full_precision, normalize, scale_gradient
-from lightning_ctc.functional._transfer import between_sources, joint_factors, lost_information
+from lightning_ctc.functional._transfer import between_sources, joint_factors, lost_information, predictor_weights
 from lightning_ctc.losses.base import AdaptationLoss
 from lightning_ctc.losses.context import (
     Context,
     ignores_balance,
     row_mass,
     shard_of,
-    source_bias,
     source_error,
     target_classes,
     unshared,
@@ -32,7 +31,8 @@ from lightning_ctc.priors.base import PriorEstimator
 
 #: With this many source rows a class the batch's QP is used alone; with one or fewer, the running estimate is.
 ROWS_FOR_BATCH_PRIOR = 3
-#: CTC's G and H wait for this share of the run, or they absorb a shift that the backbone could have removed.
+#: CTC's G and H wait for this share of the run, or they absorb a shift that the backbone could have removed, and
+#: lead a fresh head to the wrong clusters.
 SHIFT_DELAY = 0.25
 #: Multiplies the joint form, so that one `weight` suits both forms.
 JOINT_SCALE = 0.1
@@ -62,15 +62,15 @@ class CIC(AdaptationLoss):
 
     Only half of b is taken out, or a very rare class could claim the target. A class that the source's batch lacks is
     left out, and one below a quarter of an even share counts in proportion to alpha squared. Memory is linear in the
-    rows. Either form is weak on wide pretrained features, where most of a distance has nothing to do with the class.
+    rows. Either form is weak on pretrained features, which a low learning rate hardly moves: use :class:`CTC` there.
 
     **With** ``components``, the rows are ``z = W'x`` with ``W'W = I``. W is a free matrix, retracted onto the Stiefel
     manifold by QR on every call, so any optimizer can train it. The head reads raw features, so W could hide a shift
     that the head still suffers. To prevent that, given a linear head that reads the aligned features:
 
     - The term ``cic_head`` trains the head and W on the source's aligned rows, as strongly as the task loss once the
-      ramp is up. The features are detached there, or the backbone would get that loss twice. The joint form adds b,
-      less the log of a known prior, to those logits, so that the head learns less of the source's balance.
+      ramp is up. The features are detached there, or the backbone would get that loss twice. As the paper does for
+      its predictor, the joint form weighs those rows toward the target's balance: by ``alpha / (p_S + 1 / classes)``.
     - The callback starts W from the head's strongest directions, and folds ``W W'`` into the head's weight after each
       step, so the saved model needs nothing else.
 
@@ -154,8 +154,9 @@ class CIC(AdaptationLoss):
         rows, target_rows = self._transform(source.features, target.features, own, basis, ranks, trains_shift)
         projected = source.features if basis is None else source.features.detach() @ basis.detach()
         sigma, scales = bandwidths(self.bandwidth, projected, row_mass(context))
-        if is_joint and target.logits is not None:
-            factors = joint_factors(classes, own.sum(0), target_classes(target.logits, context))
+        predicted = target_classes(target.logits, context) if is_joint and target.logits is not None else None
+        if predicted is not None:
+            factors = joint_factors(classes, own.sum(0), predicted)
             kernel = batch_kernel(rows, target_rows, sigma, scales, context, factors=factors)
             terms = {self._term: JOINT_SCALE * kernel.quadratic_form(factors.new_ones(len(factors)))}
         else:
@@ -174,12 +175,18 @@ class CIC(AdaptationLoss):
         if context.head is not None and self._has_parameters() and self.weight:
             # The head reads raw features, so W, G and H could hide a shift that it still suffers.
             # The features are detached, or the backbone would get the task loss twice, and align half as hard.
-            rows = self._transform(source.features.detach(), target.features, own, basis, trains_shift=False)[0]
+            rows, target_rows = self._transform(source.features.detach(), target.features, own, basis, 1, False)
+            if predicted is not None and not context.multilabel:
+                left = self._shift_left(rows.detach(), classes, target_rows.detach(), predicted)
+                rows = rows + own @ (trains_shift * left)
+                classes = classes * predictor_weights(classes, predicted.mean(0))
             logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
-            # The paper trains its predictor for the target's balance, and so does the joint form, by adjusted logits.
-            logits = logits + source_bias(context) if is_joint else logits
-            terms[f"{self._term}_head"] = source_error(logits, context) / self.weight
+            terms[f"{self._term}_head"] = source_error(logits, classes, context) / self.weight
         return terms
+
+    def _shift_left(self, rows: Tensor, classes: Tensor, target_rows: Tensor, predicted: Tensor) -> Tensor:
+        """``(classes, width)``: how far each source class is still moved before the head is trained on it."""
+        return rows.new_zeros(classes.shape[1], rows.shape[1])
 
     def _source_weights(self, kernel: GaussianKernel, classes: Tensor, context: Context) -> Tensor:
         if context.prior is None or context.multilabel:

@@ -111,14 +111,13 @@ def certainty(logits: Tensor, context: Context) -> Tensor:
     return certainty_weights(torch.stack([torch.zeros_like(logits), logits], 1)).mean(1)
 
 
-def source_error(logits: Tensor, context: Context) -> Tensor:
-    """The mean cross-entropy of logits for the source's rows."""
-    assert context.classes is not None
-    mass = row_mass(context)
+def source_error(logits: Tensor, classes: Tensor, context: Context) -> Tensor:
+    """The mean cross-entropy of logits for the source's rows, whose ``classes`` may carry weights."""
+    mass = row_mass(context) if context.multilabel else classes.sum(1)
     if context.multilabel:
-        errors = mass * F.binary_cross_entropy_with_logits(logits, context.classes, reduction="none").mean(1)
+        errors = mass * F.binary_cross_entropy_with_logits(logits, classes, reduction="none").mean(1)
     else:
-        errors = -context.classes * logits.log_softmax(1)
+        errors = -classes * logits.log_softmax(1)
     return errors.sum() / mass.sum().clamp_min(TINY)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lightning_ctc._checks import check_non_negative
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import scale_gradient
-from lightning_ctc.functional._transfer import shift_classes, shift_penalty
+from lightning_ctc.functional._transfer import class_gaps, shift_classes, shift_penalty
 from lightning_ctc.losses.cic import CIC
 from lightning_ctc.losses.context import Context
 from lightning_ctc.priors.base import PriorEstimator
@@ -26,6 +26,11 @@ class CTC(CIC):
     G and H get no gradient from ``ctc`` in the first quarter of the run, so they take up only the shift that the
     backbone cannot remove. CIC's term for the head, here ``ctc_head``, applies without a projection too. G and H are
     detached in it: they are functions of the label, and would leak it.
+
+    A short fine-tuning run ends before gradients have moved the backbone or H far. So after that quarter, the joint
+    form's ``ctc_head`` moves each source class the rest of the way, to the mean of the batch's target rows weighted by
+    ``g[c]``. Outside the callback, pass ``head=`` for that. It follows the predictions: a class that has moved halfway
+    to another can end under the other's name.
 
     Unlike the paper's, G and H are selected by one-hot rows without the factor ``n / n_c``, so G = 1 is the identity.
     W is on the Stiefel manifold rather than the Grassmann, since a scale for each dimension is not rotation invariant.
@@ -108,6 +113,9 @@ class CTC(CIC):
             for part in (self.scale.to(source), self.location.to(source))
         )
         return shift_classes(source, classes, scale, location), target
+
+    def _shift_left(self, rows: Tensor, classes: Tensor, target_rows: Tensor, predicted: Tensor) -> Tensor:
+        return class_gaps(rows, classes, target_rows, predicted)
 
     def _has_parameters(self) -> bool:
         return True

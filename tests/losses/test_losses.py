@@ -253,11 +253,45 @@ def test_ctc_trains_the_head_on_shifted_rows_and_nothing_else_with_it(joint):
     nn.init.normal_(loss.location), nn.init.normal_(loss.stretch)
     added = loss(source, target, head=head) - loss(source, target)
     shifted = loss.scale[source.labels] * source.features + loss.location[source.labels]
-    expected = F.cross_entropy(head(shifted) + joint * torch.tensor([0.35, 0.35, 0.6]).double().log(), source.labels)
+    shares, weights = torch.tensor([0.25, 0.25, 0.5]).double(), None
+    if joint:
+        predicted = (target.logits - (shares + 0.1).log() / 2).softmax(1)
+        weights, shifted = predicted.mean(0).detach() / (shares + 1 / 3), shifted.detach()
+        for label, own in enumerate(predicted.T.detach()):
+            is_own = source.labels == label
+            shifted[is_own] += own @ target.features.detach() / own.sum() - shifted[is_own].mean(0)
+    expected = F.cross_entropy(head(shifted), source.labels, weights)
     torch.testing.assert_close(added, expected)
     ours = torch.autograd.grad(added, [head.weight, source.features, loss.location, loss.stretch])
     torch.testing.assert_close(ours[0], torch.autograd.grad(expected, head.weight)[0])
     assert all(gradient.abs().max() < 1e-12 for gradient in ours[1:])
+
+
+# With seed 2, a shift that did not wait would give every class the next one's name.
+@pytest.mark.parametrize("seed", [0, 2])
+def test_on_frozen_features_ctc_leads_the_head_to_the_targets_classes_and_cic_cannot(seed):
+    means = 3 * torch.eye(CLASSES, FEATURES)
+    # Each class drifts toward the next, and in a direction of its own.
+    moved = means.lerp(means.roll(1, 0), 0.4) + means.roll(CLASSES, 1)
+
+    def draw(centres, shares, rows=64):
+        labels = torch.multinomial(torch.tensor(shares), rows, True)
+        return centres[labels] + 0.4 * torch.randn(rows, FEATURES), labels
+
+    def accuracy(kind):
+        torch.manual_seed(seed)
+        loss, head = kind(estimator=None, **SIZES), nn.Linear(FEATURES, CLASSES)
+        optimizer = torch.optim.Adam(head.parameters(), 0.03)
+        for step in range(100):
+            (rows, labels), target = draw(means, [1.0] * 3), draw(moved, [0.5, 0.3, 0.2])[0]
+            source, target = Domain(rows, head(rows), labels), Domain(target, head(target))
+            optimizer.zero_grad()
+            (F.cross_entropy(source.logits, labels) + loss(source, target, progress=step / 100, head=head)).backward()
+            optimizer.step()
+        rows, labels = draw(moved, [0.5, 0.3, 0.2], 2000)
+        return (head(rows).argmax(1) == labels).float().mean()
+
+    assert accuracy(CIC) < 0.9 and accuracy(CTC) > 0.97
 
 
 @pytest.mark.parametrize("name", ["dann", "cdan", "cdan_random"])
