@@ -11,6 +11,9 @@ os.environ |= {
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
 }
+if not torch.cuda.is_available():
+    # Or each Trainer searches for NVIDIA's driver again.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)

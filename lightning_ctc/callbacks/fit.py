@@ -1,7 +1,6 @@
 """Attaches a run to one ``trainer.fit``."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -54,7 +53,7 @@ class Fit:
         self._target, self._batch_size = target, batch_size
         self._patches, self._lasting = Patches(), Patches()
         self._validation: ValidationTap | None = None
-        self._has_backward = False
+        self._has_backward, self._progress = False, 0.0
 
         seed = torch.initial_seed() if options.seed is None else options.seed
         seed = trainer.strategy.broadcast(derive_seed(seed)) if saved is None else saved["seed"]
@@ -89,16 +88,18 @@ class Fit:
         """Wrap the coming ``training_step``."""
         self._patches.undo()
         self.run.tap.stop_watching()
-        self._origin = self._origin or position(self.trainer, batch_idx)
-        done = progress(self.trainer, batch_idx, self._origin, self.run.options.config.schedule_steps)
-        step = self._model.training_step
+        if self._progress < 1:
+            self._origin = self._origin or position(self.trainer, batch_idx)
+            self._progress = progress(self.trainer, batch_idx, self._origin, self.run.options.config.schedule_steps)
+        step, done = self._model.training_step, self._progress
         drive = self._drive_automatic if self._model.automatic_optimization else self._drive_manual
 
-        @functools.wraps(step)
         def adapted_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
             self._patches.undo()
             return self.run.training_step(lambda inputs: step(inputs, *args, **kwargs), batch, done, drive)
 
+        # Lightning reads the step's signature through this.
+        adapted_step.__wrapped__ = step  # type: ignore[attr-defined]
         self._patches.set(self._model, "training_step", adapted_step)
 
     def step_optimizer(self, model_optimizer: torch.optim.Optimizer) -> None:
@@ -107,7 +108,8 @@ class Fit:
 
     def end_batch(self) -> Step | None:
         self._patches.undo()
-        self._spare_the_head_from_pruning()
+        if self.run.options.losses:
+            self._spare_the_head_from_pruning()
         return self.run.end_step()
 
     def begin_validation(self) -> None:

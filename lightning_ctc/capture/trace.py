@@ -100,8 +100,11 @@ class Trace:
 
     def all_labels_in(self, batch: Any) -> Tensor | None:
         """Those of every source."""
-        found = [_entry(batch, path) for path in (self.label_entry, *(path for _, _, path in self.other_sources))]
-        return found[0] if len(found) == 1 else None if any(x is None for x in found) else torch.cat(found)  # type: ignore[arg-type]
+        own = self.labels_in(batch)
+        if own is None or not self.other_sources:
+            return own
+        others = [x for _, _, path in self.other_sources if (x := _entry(batch, path)) is not None]
+        return torch.cat([own, *others]) if len(others) == len(self.other_sources) else None
 
 
 def _entry(batch: Any, path: Path | None) -> Tensor | None:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -13,6 +14,8 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    TensorDataset,
+    default_collate,
 )
 
 from lightning_ctc._isolation import derive_seed, seeded
@@ -28,6 +31,16 @@ MOST_STREAMED = 32_768
 
 def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def holds_plain_tensors(loader: Any) -> bool:
+    return type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+
+
+def plain_batch(loader: Any, rows: Any) -> list[torch.Tensor]:
+    """Of plain tensors: one indexing operation, where a loader would take each row apart and stack them again."""
+    index = torch.from_numpy(np.array(rows, dtype=np.int64))
+    return [tensor[index] for tensor in loader.dataset.tensors]
 
 
 def sample_batches(
@@ -56,6 +69,9 @@ def sample_batches(
     if is_indexed(loader):
         with seeded(seed):
             options |= _batching(loader, rows, rank, ranks, is_shared)
+        if holds_plain_tensors(loader) and "batch_sampler" in options:
+            yield from (plain_batch(loader, batch) for batch in options["batch_sampler"])
+            return
         rank, ranks = 0, 1
     else:
         options["batch_size"] = loader.batch_size

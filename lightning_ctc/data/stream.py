@@ -1,7 +1,6 @@
 """An endless stream of this rank's target batches, which can be resumed."""
 
 import itertools
-from array import array
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import nullcontext
@@ -17,11 +16,11 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
-    TensorDataset,
 )
 
 from lightning_ctc._batches import entries
 from lightning_ctc._isolation import derive_seed, seeded
+from lightning_ctc.data.sample import holds_plain_tensors, plain_batch
 
 #: The pass over the target, and how many of its rows (an iterable's batches) all ranks together have used.
 Position = tuple[int, int]
@@ -53,9 +52,7 @@ class TargetStream:
         self.loader, self.seed, self._rank, self._ranks = loader, seed, rank, ranks
         self._batches = self._iterate() if isinstance(loader.dataset, IterableDataset) else self._index()
         # Saving numpy's and Python's generators costs more than fetching plain tensors, which cannot use them.
-        self._torch_only = (
-            type(loader.dataset) is TensorDataset and loader.collate_fn is torch.utils.data.default_collate
-        )
+        self._torch_only = holds_plain_tensors(loader)
         self._is_indexing = self._torch_only and loader.batch_sampler is not None
 
     def __next__(self) -> Any:
@@ -89,9 +86,8 @@ class TargetStream:
     def _index(self) -> Iterator[tuple[Any, Position]]:
         loader = self.loader
         if self._is_indexing:
-            # One indexing operation, where a loader would take each row apart and stack them again.
             for rows, position in self._deal_indices():
-                yield [_rows_of(tensor, rows) for tensor in loader.dataset.tensors], position  # type: ignore[attr-defined]
+                yield plain_batch(loader, rows), position
         # Workers read ahead, so the position after each batch waits here until that batch is used.
         positions: deque[Position] = deque()
         indices = _record_positions(self._deal_indices(), positions)
@@ -185,12 +181,6 @@ class TargetStream:
             # BatchNorm cannot train on a last batch of one row.
             if not any(isinstance(x, Tensor) and x.shape[:1] == (1,) for _, x in entries(batch)[:1]):
                 yield batch
-
-
-def _rows_of(tensor: Tensor, rows: Any) -> Tensor:
-    """``tensor[rows]``, in a third of the time where that can be done."""
-    index = torch.frombuffer(array("q", rows), dtype=torch.long)
-    return tensor.index_select(0, index) if tensor.is_cpu and min(rows) >= 0 else tensor[index]
 
 
 def _record_positions(dealt: Iterator[tuple[Any, Position]], positions: deque[Position]) -> Iterator[Any]:

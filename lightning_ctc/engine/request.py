@@ -63,12 +63,11 @@ def diagnosis_of(
 def priors_of(run: Run, correction: Correction | None) -> Priors:
     """With the correction's final estimate, or else the running one."""
     assert run.learner is not None
+    running, final = run.learner.running, (correction or Correction()).estimate
+    # The running estimate of several targets is of all together, and so of none.
+    if final.prior is not None or ONLY not in run.targets.loaders:
+        return Priors(running.source_prior.cpu(), final.prior, final.interval, running.multilabel)
     priors = run.learner.priors()
-    if correction is not None and correction.estimate.prior is not None:
-        return priors._replace(target=correction.estimate.prior, interval=correction.estimate.interval)
-    if ONLY not in run.targets.loaders:
-        # The running estimate is of all targets together, and so of none.
-        return priors._replace(target=None, interval=None)
     if priors.target is None or priors.interval is None:
         return priors
     # The running estimate's own margins cannot see mistakes that the model is sure of.

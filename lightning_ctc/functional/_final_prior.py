@@ -18,7 +18,10 @@ def centring_offsets(logits: Tensor, classes: Tensor, source_prior: Tensor) -> T
     weights = classes @ (source_prior * counts.sum() / counts.clamp_min(1))
     wanted, offsets = weights @ classes + 1, torch.zeros_like(source_prior)
     for _ in range(20):
-        offsets = offsets + (wanted / (weights @ (logits + offsets).softmax(1) + 1)).log()
+        step = (wanted / (weights @ (logits + offsets).softmax(1) + 1)).log()
+        offsets = offsets + step
+        if step.abs().max() < 1e-5:
+            break
     return offsets
 
 

@@ -1,13 +1,15 @@
 """A bounded record of a run, from which its scores and plots are made."""
 
+import math
 from collections import deque
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_ctc._batches import map_entries, tensors
+from lightning_ctc._batches import map_entries
 from lightning_ctc.domain import Domain
 from lightning_ctc.engine.checkpoint import HistoryState
 from lightning_ctc.functional._tensors import every_nth
@@ -70,10 +72,14 @@ class History:
 
     def state_dict(self) -> HistoryState:
         """Without the batches that overflowed."""
+        for point in self.points:
+            # A checkpoint would store each tensor as a file of its own.
+            point["terms"] = {name: float(term) for name, term in point["terms"].items()}
+        points = (point for point in self.points if math.isfinite(sum(point["terms"].values())))
         return {
             "batches": self.batches,
             "period": self.period,
-            "points": [point for point in self.points if _is_finite(point)],
+            "points": [point for point in points if _is_finite([point["prior"]])],
             "early": [batch for batch in map(_unmasked, self.early) if _is_finite(batch)],
             "recent": [batch for batch in map(_unmasked, self.recent) if _is_finite(batch)],
         }
@@ -97,5 +103,5 @@ def _unmasked(held: Any) -> Any:
     return map_entries(held, lambda _, x: x if x is None else x.nan_to_num(torch.nan, torch.inf, -1e4))
 
 
-def _is_finite(held: Any) -> bool:
-    return bool(torch.cat([x.cpu().flatten().float() for x in tensors(held)]).isfinite().all())
+def _is_finite(held: Iterable[Tensor | None]) -> bool:
+    return all(math.isfinite(x.sum()) for x in held if x is not None)

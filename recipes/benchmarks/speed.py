@@ -1,5 +1,6 @@
 """What adaptation costs, on a GPU if there is one. Each seed is one more repeat."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -95,6 +96,8 @@ def correcting(trial: Trial) -> Scores:
     def seconds(adapt: DomainAdaptation | None, steps: int) -> float:
         model = Network("reviews", rows[0], 2, trial.seed)
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        # A full collection takes a tenth of a fit, and would fall on whichever fit came next.
+        gc.collect()
         trainer, start = L.Trainer(max_steps=steps, accelerator="cpu", callbacks=adapt, **quiet), now()
         trainer.fit(model, DataLoader(TensorDataset(rows, labels), 64, shuffle=True, drop_last=True))
         assert adapt is None or adapt.diagnosis.action == "correct", adapt.diagnosis
