@@ -40,10 +40,8 @@ class RandomState:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 
 
-@contextmanager
-def seeded(seed: int, *, torch_only: bool = False, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the host's global generators and that device's, and afterwards put them back as they were."""
-    state = torch.get_rng_state() if torch_only else RandomState(device)
+def reseed(seed: int, *, torch_only: bool = False, device: torch.device | None = None) -> None:
+    """The host's global generators, and that device's."""
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         module = torch.get_device_module(device)
@@ -53,6 +51,13 @@ def seeded(seed: int, *, torch_only: bool = False, device: torch.device | None =
     if not torch_only:
         random.seed(seed)
         np.random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, *, torch_only: bool = False) -> Iterator[None]:
+    """Seed the host's global generators, and afterwards put them back as they were."""
+    state = torch.get_rng_state() if torch_only else RandomState()
+    reseed(seed, torch_only=torch_only)
     try:
         yield
     finally:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned, tensors
-from lightning_ctc._isolation import seeded
 from lightning_ctc.capture.extraction import Extractor
 from lightning_ctc.capture.hooks import Hooks
 from lightning_ctc.capture.normalization import RunningStatistics, noisy_layers
@@ -146,13 +145,8 @@ class Replay:
                 hooks.follow(
                     model, self.extractor.overrides.layers(trace.layers), Recording(products=trace.head == FUNCTION)
                 )
-                with (
-                    seeded(seed, device=self.device),
-                    torch.enable_grad(),
-                    self.precision(),
-                    torch.compiler.set_stance("force_eager"),
-                ):
-                    self.passes.begin_step(self.device)
+                with torch.enable_grad(), self.precision(), torch.compiler.set_stance("force_eager"):
+                    self.passes.begin_step(self.device, seed)
                     recording = self.passes.run(step, batch, until, in_eval=modules)
             except RefusedError:
                 continue

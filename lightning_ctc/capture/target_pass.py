@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_ctc._batches import cloned
-from lightning_ctc._isolation import RandomState, in_eval_mode
+from lightning_ctc._isolation import RandomState, in_eval_mode, reseed
 from lightning_ctc._sharding import Shards
 from lightning_ctc.capture.graph import Upstream
 from lightning_ctc.capture.hooks import Gate, Hooks, unchanged
@@ -55,8 +56,10 @@ class TargetPasses:
         #: How often a pass has tried to log or to optimize.
         self.silenced_calls = 0
 
-    def begin_step(self, device: torch.device) -> None:
-        self._device, self._random = device, RandomState(device)
+    def begin_step(self, device: torch.device, seed: int | None = None) -> None:
+        """With a ``seed``, the passes start from that, and not from the generators as they are."""
+        self._device, self._is_seeded = device, seed is not None
+        self._rewind = RandomState(device).restore if seed is None else partial(reseed, seed, device=device)
         self._grad = torch.is_grad_enabled()
         self._autocast = _autocast_state(device)
         if self._start is None or not self._start.catch_up():
@@ -95,8 +98,10 @@ class TargetPasses:
         recording = Recording(until, products=outer.products, tracing=outer.tracing and until.backward is not None)
         sharded = self.shards.extra_pass(recording.tensors, checks_writes=self.provenance is not None)
         with self.isolated(self._start), sharded, in_eval_mode(in_eval), self.recorded_by(recording, gate):
+            if self._is_seeded:
+                self._rewind()
             inputs = batch()
-            self._random.restore()
+            self._rewind()
             try:
                 with recording.running():
                     recording.result = step(cloned(inputs) if until.module is not None else inputs)
