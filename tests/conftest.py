@@ -2,7 +2,6 @@ import gc
 import os
 
 import pytest
-import torch
 from hypothesis import settings
 
 os.environ |= {
@@ -11,28 +10,35 @@ os.environ |= {
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
 }
-if not torch.cuda.is_available():
-    # Or each Trainer searches for NVIDIA's driver again.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def _torch():
+    """The workers start only once this file has been imported, so it does not import torch at once."""
+    import torch
+
+    return torch
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    _torch().manual_seed(0)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not _torch().cuda.is_available():
         pytest.skip("needs a GPU")
 
 
 def pytest_collection_finish():
+    _torch().set_num_threads(1)
+    if not _torch().cuda.is_available():
+        # Or each Trainer searches for NVIDIA's driver again.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Otherwise every full collection, and every fork, walks through all that the imports made.
     gc.freeze()
     gc.set_threshold(50_000)

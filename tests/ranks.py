@@ -89,23 +89,24 @@ def in_callback(make_losses, model_class=Model, trainer=None, **options):
 
 
 class Alone(Model):
-    def __init__(self, make_loss, sizes=None):
+    def __init__(self, makers, sizes=None):
         super().__init__()
         torch.manual_seed(RANK)
-        self.align, self.sizes = make_loss(**SIZES), sizes
+        self.losses, self.sizes = torch.nn.ModuleDict({name: make(**SIZES) for name, make in makers.items()}), sizes
 
     def training_step(self, batch, batch_idx):
         fs, ft = self.backbone(batch[0]), self.backbone(mine(target_rows(), self.sizes and self.sizes[::-1]))
         source = Domain(fs, self.head(fs), batch[1])
         # A mean over uneven ranks is not the global mean, so there only our terms count.
         task_loss = F.cross_entropy(source.logits, batch[1]) * (self.sizes is None)
-        return task_loss + self.align(source, Domain(ft, self.head(ft)), head=self.head)
+        values = [loss(source, Domain(ft, self.head(ft)), head=self.head) for loss in self.losses.values()]
+        return task_loss + sum(values) / 4
 
 
-def alone(make_loss, sizes=None):
-    model = Alone(make_loss, sizes)
+def alone(makers, sizes=None):
+    model = Alone(makers, sizes)
     train(model, source=source_batches(sizes))
-    return {"model": model.state_dict(), "prior": model.align.target_prior}
+    return {"model": model.state_dict()} | {name: loss.target_prior for name, loss in model.losses.items()}
 
 
 class OurTermsOnly(Model):
@@ -277,12 +278,11 @@ def side_group_timeout():
 
 
 def every_loss():
-    results = {}
-    for name, make in LOSSES.items():
-        results[f"callback {name}"] = in_callback(lambda make=make: [make()], prior="mmd")
-        results[f"alone {name}"] = alone(make)
-        results[f"uneven alone {name}"] = alone(make, [9, 3])
-    return results | {
+    """The losses' gradients add up, so a fault in any one shows in a fit of them all."""
+    return {
+        "callback": in_callback(lambda: [make() for make in LOSSES.values()], prior="mmd"),
+        "alone": alone(LOSSES),
+        "uneven alone": alone(LOSSES, [9, 3]),
         "corrected": diagnosed(0.0),
         "sharpened": diagnosed(1.5),
         "outvoted": outvoted(),

@@ -33,8 +33,10 @@ def two_ranks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    [f"{way} {name}" for way in ("callback", "alone", "uneven alone") for name in LOSSES]
-    + [
+    [
+        "callback",
+        "alone",
+        "uneven alone",
         "corrected",
         "sharpened",
         "outvoted",
