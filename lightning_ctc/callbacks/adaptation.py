@@ -264,10 +264,10 @@ class DomainAdaptation(Monitor):
         self._fit.step_optimizer(optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (step := self._fit.end_batch()) is not None:
-            if self._fit.run.planner.plan is not self._announced:
-                self._announced = self._fit.run.planner.plan
-                self._fit.saver.shipping.forget_fits()
+        if (step := (fit := self._fit).end_batch()) is not None:
+            if fit.run.planner.plan is not self._announced:
+                self._announced = fit.run.planner.plan
+                fit.saver.shipping.forget_fits()
                 self._announce(trainer)
             self._reporter.record(trainer, pl_module, step)
 

@@ -111,7 +111,7 @@ class Learner(FullPrecisionModule):
         self.running.count(sum_over_ranks(counts) if world_size() > 1 else counts)
 
     def prior(self) -> Tensor | None:
-        return self.known_prior if self.running.estimator is None else self.running.estimate
+        return self.known_prior if self.recipe.estimator is None else self.running.estimate
 
     def objective(self) -> Objective:
         parts = [

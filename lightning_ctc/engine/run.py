@@ -307,9 +307,8 @@ class Run:
         labels = self.sources.labels if labels is None else labels
         if not self.task.has_logits:
             return None if labels is None else self.task.encode(labels)
-        return (
-            labels.clone() if labels is not None and labels.shape[1:] in ((), (1,), (self.task.num_classes,)) else None
-        )
+        are_classes = labels is not None and (labels.ndim <= 1 or labels.shape[1:] in ((1,), (self.task.num_classes,)))
+        return labels.clone() if labels is not None and are_classes else None
 
     def _change_plan(self, learner: Learner, task: Task) -> None:
         is_review = self.planner.plan is not None

@@ -55,10 +55,10 @@ class Reporter:
             if self._given_names is not None:
                 self._check_names(self._given_names)
             self.log_config(trainer)
-        self._history.add(trainer.global_step, step.terms, step.prior, step.source, step.target)
-        self._is_multilabel = step.multilabel
-        watchers = _watchers(trainer)
-        is_due = trainer.is_last_batch or self._history.batches == 1 or trainer.global_step == trainer.max_steps
+        self._history.add(done := trainer.global_step, step.terms, step.prior, step.source, step.target)
+        watchers = _watchers(trainer) if self._may_be_watched else []
+        self._is_multilabel, self._may_be_watched = step.multilabel, bool(watchers)
+        is_due = trainer.is_last_batch or self._history.batches == 1 or done == trainer.max_steps
         if not (is_due or watchers or (trainer.loggers and trainer._logger_connector.should_update_logs)):
             return
         values = {PREFIX + name: term for name, term in step.terms.items()}
@@ -74,7 +74,7 @@ class Reporter:
 
     def begin_epoch(self, trainer: Any) -> None:
         """Lightning keeps a key's last value for ever, and a checkpoint would be ranked by it."""
-        metrics = trainer.callback_metrics
+        metrics, self._may_be_watched = trainer.callback_metrics, True
         for key in [key for key in metrics if key.startswith(PREFIX)]:
             del metrics[key]
 
@@ -122,7 +122,7 @@ class Reporter:
     def load_state_dict(self, state: MonitorState | None) -> None:
         """``None`` starts afresh."""
         self._logged: list[Diagnosis | None] = []
-        self._is_multilabel = False
+        self._is_multilabel, self._may_be_watched = False, True
         self._history = History(None if state is None else state["history"])
         self._class_names = None if state is None else state["class_names"]
 

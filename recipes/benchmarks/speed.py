@@ -1,7 +1,10 @@
 """What adaptation costs, on a GPU if there is one. Each seed is one more repeat."""
 
 import gc
+import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -89,26 +92,39 @@ def step(trial: Trial) -> Scores:
 
 
 def correcting(trial: Trial) -> Scores:
-    """Whole fits of the wide benchmark's MLP, where only the class balance differs."""
+    """Whole fits of the wide benchmark's MLP, where only the class balance differs.
+
+    The two fits take turns, an epoch each, as a shared machine's speed drifts by more than they differ.
+    """
     labels = torch.arange(1000) % 2
     rows, target = (torch.randn(len(y), 128) + 0.2 * y[:, None] for y in (labels, torch.arange(600) % 10 == 0))
+    turn = threading.Barrier(2, timeout=120)
+
+    class TakingTurns(Network):
+        def on_train_epoch_end(self) -> None:
+            turn.wait()
+            turn.wait()
 
     def seconds(adapt: DomainAdaptation | None, steps: int) -> float:
-        model = Network("reviews", rows[0], 2, trial.seed)
+        if adapt is not None:
+            turn.wait()
+        model = TakingTurns("reviews", rows[0], 2, trial.seed)
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        # A full collection takes a tenth of a fit, and would fall on whichever fit came next.
-        gc.collect()
-        trainer, start = L.Trainer(max_steps=steps, accelerator="cpu", callbacks=adapt, **quiet), now()
+        trainer, start = L.Trainer(max_steps=steps, accelerator="cpu", callbacks=adapt, **quiet), time.thread_time()
         trainer.fit(model, DataLoader(TensorDataset(rows, labels), 64, shuffle=True, drop_last=True))
+        spent = time.thread_time() - start
+        if adapt is None:
+            turn.wait()
         assert adapt is None or adapt.diagnosis.action == "correct", adapt.diagnosis
-        return now() - start
+        return spent
 
     # The first two fits pay for a process's imports.
-    *_, plain, ours = (
-        seconds(adapt, steps)
-        for steps in (2, CORRECTED_STEPS)
-        for adapt in (None, DomainAdaptation(TensorDataset(target), batch_size=64))
-    )
+    for steps in (2, CORRECTED_STEPS):
+        # A full collection takes a tenth of a fit, and would fall on either.
+        gc.collect()
+        with ThreadPoolExecutor(2) as threads:
+            both = None, DomainAdaptation(TensorDataset(target), batch_size=64)
+            plain, ours = threads.map(seconds, both, (steps, steps))
     return {"plain, s": plain, "defaults, s": ours, "ratio": ours / plain}
 
 
