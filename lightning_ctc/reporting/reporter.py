@@ -45,6 +45,8 @@ class Reporter:
             raise TypeError(f"`class_names` must be a list of names, but got the string {class_names!r}.")
         self._subject, self._history = subject, History()
         self._given_names = None if class_names is None else [str(name) for name in class_names]
+        #: Once a step has found that nothing monitors our keys, the epoch's other steps do not look again.
+        self._may_be_watched: bool = True
         self.load_state_dict(None)
 
     def record(self, trainer: Any, model: Any, step: Step) -> None:
