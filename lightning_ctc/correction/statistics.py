@@ -29,13 +29,16 @@ def target_statistics(layers: Mapping[str, Any], pass_target: Callable[[], None]
     def add_batch(name: str, layer: Any, arguments: Any) -> None:
         values = arguments[0].detach().float()
         values = values.reshape(*values.shape[:2], -1)
-        values = values[values.sum((1, 2)).isfinite()]
-        if not len(values):
+        # On a CPU, `var` over every position takes longer than the model's own pass.
+        means = values.mean(2)
+        is_finite = means.isfinite().all(1)
+        if not is_finite.any():
             return
-        variance, mean = torch.var_mean(values, (0, 2), correction=0)
-        # InstanceNorm tracks the variance within a sample.
-        variance = variance if isinstance(layer, _BatchNorm) else values.var(2, correction=0).mean(0)
-        batch = _Moments(len(values) * values.shape[2], mean, variance)
+        within = (values - means[..., None]).square_().mean(2)[is_finite].mean(0)
+        between, mean = torch.var_mean(means[is_finite], 0, correction=0)
+        # InstanceNorm tracks only the variance within a sample.
+        variance = within + between * isinstance(layer, _BatchNorm)
+        batch = _Moments(int(is_finite.sum()) * values.shape[2], mean, variance)
         found[name] = _pooled(layer, found[name], batch) if name in found else batch
         layer.running_mean.data.copy_(found[name].mean)
         layer.running_var.data.copy_(found[name].variance)
