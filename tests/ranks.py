@@ -93,20 +93,27 @@ class Alone(Model):
         super().__init__()
         torch.manual_seed(RANK)
         self.losses, self.sizes = torch.nn.ModuleDict({name: make(**SIZES) for name, make in makers.items()}), sizes
+        self.gradients = {}
 
     def training_step(self, batch, batch_idx):
         fs, ft = self.backbone(batch[0]), self.backbone(mine(target_rows(), self.sizes and self.sizes[::-1]))
         source = Domain(fs, self.head(fs), batch[1])
         # A mean over uneven ranks is not the global mean, so there only our terms count.
         task_loss = F.cross_entropy(source.logits, batch[1]) * (self.sizes is None)
-        values = [loss(source, Domain(ft, self.head(ft)), head=self.head) for loss in self.losses.values()]
-        return task_loss + sum(values) / 4
+        values = {name: loss(source, Domain(ft, self.head(ft)), head=self.head) for name, loss in self.losses.items()}
+        for name, value in values.items():
+            (gradient,) = torch.autograd.grad(value, self.backbone[0].weight, retain_graph=True)
+            self.gradients[name] = self.trainer.strategy.reduce(gradient)
+        return task_loss + sum(values.values())
 
 
 def alone(makers, sizes=None):
+    """Each loss's last gradient is compared too, so that a failure names the loss."""
     model = Alone(makers, sizes)
     train(model, source=source_batches(sizes))
-    return {"model": model.state_dict()} | {name: loss.target_prior for name, loss in model.losses.items()}
+    assert not [name for name, gradient in model.gradients.items() if gradient.abs().max() < 1e-4]
+    priors = {name: loss.target_prior for name, loss in model.losses.items()}
+    return {"gradients": model.gradients, "model": model.state_dict()} | priors
 
 
 class OurTermsOnly(Model):
