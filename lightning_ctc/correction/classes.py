@@ -15,6 +15,7 @@ from lightning_ctc.functional._final_prior import (
     calibration_slack,
     limited_offsets,
     share_bounds,
+    supported_prior,
 )
 from lightning_ctc.functional._label_shift import Z_95, hull, interval_around, maximize_likelihood, shrink
 from lightning_ctc.functional._mixture import matching_offsets
@@ -77,14 +78,14 @@ def estimate_classes(
     interval = interval if own_interval is None else hull(interval, own_interval)
     if is_adapted:
         return Estimate(found, interval)
-    # A class that drifts toward another looks just like a change of balance, so under a shift this is a gamble.
     trust = source_counts / (source_counts + config.doubted_rows)
+    if is_balance:
+        followed = supported_prior(logits, source_prior, found, config.telling_rows)
+        interval = hull(interval, followed[:, None].expand(-1, 2))
+        return Estimate(found, interval, (centring + trust * by_bayes(followed)) / factor)
+    # A class that drifts toward another looks just like a change of balance, so under a shift this is a gamble.
     wanted = (centring + trust * move) / factor
-    offsets = (
-        wanted
-        if is_balance
-        else limited_offsets(target.logits if shipped is None else shipped, wanted, config.most_changed)
-    )
+    offsets = limited_offsets(target.logits if shipped is None else shipped, wanted, config.most_changed)
     return Estimate(found, interval, offsets, is_limited=not offsets.equal(wanted))
 
 

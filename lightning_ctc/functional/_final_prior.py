@@ -47,6 +47,20 @@ def bayes_offsets(prior: Tensor, source_prior: Tensor) -> Tensor:
     return (prior.clamp_min(min(1e-3, 0.01 / len(prior))) / source_prior).log()
 
 
+def supported_prior(logits: Tensor, source_prior: Tensor, estimate: Tensor, rows: float) -> Tensor:
+    """The estimate where the target's rows can tell, and the mean prediction where they cannot.
+
+    Between classes that a model confuses, an estimate picks one on slight evidence, and would give it all their rows.
+    The posteriors' scatter says how many clear rows the target is worth in each direction; at ``rows`` it is half way.
+    """
+    mean = logits.softmax(1).mean(0)
+    posteriors = (logits + bayes_offsets(mean, source_prior)).softmax(1)
+    centred = posteriors - posteriors.mean(0)
+    scatter = centred.T @ centred
+    step = scatter @ torch.linalg.solve(scatter + rows * (mean + 1e-6).diag(), estimate - mean)
+    return normalize((mean + step).clamp_min(0))
+
+
 def limited_offsets(logits: Tensor, offsets: Tensor, most_changed: float) -> Tensor:
     """The offsets, scaled down if need be, so that they change the top class of at most that share of the rows."""
     top = logits.argmax(1, keepdim=True)

@@ -76,6 +76,8 @@ class Config:
     most_changed: float = 0.03
     #: A class with n source rows gets n / (n + this) of its offset, as a model is poorly calibrated on a rare one.
     doubted_rows: float = 10.0
+    #: Where only the balance differs, the offsets follow half of an estimate that is worth this many clear rows.
+    telling_rows: float = 6.0
     #: Under a shift as large as the distance between two classes, this share of the rows may have crossed unseen.
     hidden_share: float = 0.2
     #: Before any label is seen, the standard deviation of each offset's error where the correction is sound, or this

@@ -3,6 +3,11 @@ import torch
 from torch import nn
 
 from lightning_ctc import PriorCorrection
+from lightning_ctc.capture.outputs import Outputs
+from lightning_ctc.correction.classes import estimate_classes
+from lightning_ctc.policy.config import Config
+from lightning_ctc.policy.diagnosis import Evidence
+from lightning_ctc.priors import MLLS
 from tests.helpers import Model, blobs, loader, without_verdicts
 
 
@@ -67,3 +72,32 @@ def test_a_shift_that_passes_for_a_balance_is_diagnosed_and_changes_few_rows(est
         correction = PriorCorrection.from_logits(x[:, :2], y, drifted, estimator=estimator)
     assert correction.diagnosis.shift == "inputs" and "only so far that 3%" in correction.diagnosis.reason
     assert 0 < (correction.adjust_logits(drifted).argmax(1) != drifted.argmax(1)).float().mean() <= 0.03
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(
+    ("means", "source", "target", "least_mean_gain"),
+    [
+        pytest.param([0.0, 0.3], [950, 50], [57, 3], -0.01, id="a weak model, and no change"),
+        pytest.param([0.0, 6.0, 6.3], [900, 70, 30], [5, 42, 18], -0.02, id="two confused classes that grow alike"),
+        pytest.param([0.0, 0.6], [500, 500], [10, 90], 0.15, id="a weak model, and a large change"),
+    ],
+)
+def test_slight_evidence_does_not_give_one_class_all_rows(means, source, target, least_mean_gain, is_named):
+    """The logits are Bayes' own. Followed in full, the estimates of the first two cases lose 35 points or more."""
+
+    def draw(counts):
+        labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        values = torch.tensor(means)[labels] + torch.randn(len(labels), generator=generator)
+        logits = torch.tensor(source).log() - (values[:, None] - torch.tensor(means)).square() / 2
+        return Outputs.from_logits(logits, labels), labels
+
+    generator, gains = torch.Generator(), []
+    for seed in range(16):
+        generator.manual_seed(seed)
+        (own, _), (other, truth) = draw(source), draw(target)
+        evidence, prior = Evidence(basis="residual", shift="balance"), MLLS() if is_named else None
+        offsets = estimate_classes(own, other, torch.tensor(source), prior, evidence, Config()).offsets
+        gains.append(float(((other.logits + offsets).argmax(1) == truth).float().mean()))
+        gains[-1] -= float((other.logits.argmax(1) == truth).float().mean())
+    assert min(gains) > -0.15 and sum(gains) / len(gains) > least_mean_gain
