@@ -252,6 +252,7 @@ class DomainAdaptation(Monitor):
             self._collected().saved = None
             self._reporter.load_state_dict(None)
         self._start(trainer)
+        super().on_train_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._fit.begin_epoch()

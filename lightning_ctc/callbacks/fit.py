@@ -53,7 +53,7 @@ class Fit:
         self._target, self._batch_size = target, batch_size
         self._patches, self._lasting = Patches(), Patches()
         self._validation: ValidationTap | None = None
-        self._has_backward, self._progress = False, 0.0
+        self._has_backward = False
 
         seed = torch.initial_seed() if options.seed is None else options.seed
         seed = trainer.strategy.broadcast(derive_seed(seed)) if saved is None else saved["seed"]
@@ -88,10 +88,10 @@ class Fit:
         """Wrap the coming ``training_step``."""
         self._patches.undo()
         self.run.tap.stop_watching()
-        if self._progress < 1:
+        step, done = self._model.training_step, self.run.progress
+        if done < 1:
             self._origin = self._origin or position(self.trainer, batch_idx)
-            self._progress = progress(self.trainer, batch_idx, self._origin, self.run.options.config.schedule_steps)
-        step, done = self._model.training_step, self._progress
+            done = progress(self.trainer, batch_idx, self._origin, self.run.options.config.schedule_steps)
         drive = self._drive_automatic if self._model.automatic_optimization else self._drive_manual
 
         def adapted_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +108,7 @@ class Fit:
 
     def end_batch(self) -> Step | None:
         self._patches.undo()
-        if self.run.options.losses:
-            self._spare_the_head_from_pruning()
+        self._spare_the_head_from_pruning()
         return self.run.end_step()
 
     def begin_validation(self) -> None:
@@ -218,7 +217,7 @@ class Fit:
         return self.trainer.fit_loop._last_train_dl_reload_epoch
 
     def _spare_the_head_from_pruning(self) -> None:
-        head = self.run.learner and self.run.learner.folded_head
+        head = self.run.options.losses and self.run.learner and self.run.learner.folded_head
         for callback in self.trainer.callbacks if head else ():
             pruned = vars(callback).get("_parameters_to_prune", ())
             if (head, "weight") in pruned:

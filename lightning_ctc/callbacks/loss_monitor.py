@@ -21,6 +21,7 @@ class LossMonitor(Monitor):
         self._losses.find_in(pl_module, trainer.optimizers)
         if trainer.global_step == 0:
             self._reporter.load_state_dict(None)
+        super().on_train_start(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if (step := self._losses.last_step(outputs)) is not None:

@@ -24,6 +24,9 @@ class Monitor(Callback):
         """
         self._current_reporter().write_report(path, class_names)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._reporter.begin_training(trainer)
+
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._reporter.begin_epoch(trainer)
 

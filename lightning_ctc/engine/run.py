@@ -44,7 +44,6 @@ COUNT_PERIOD = 1024
 
 #: Adds our terms to a loss. It returns ``None`` for a loss that does not come from the head.
 Adapt = Callable[[Tensor], Tensor | None]
-_NOTHING = Outcome(None, {}, {})
 
 
 class Step(NamedTuple):
@@ -270,7 +269,7 @@ class Run:
         self._last = Step(terms, self.learner.prior(), multilabel=self.task.multilabel)
         # A batch whose rows are all ignored has a loss of NaN, and does no harm.
         is_finite = are_finite([loss])
-        return _NOTHING if is_finite is YES else Outcome(None, {}, {"source": is_finite | has_finite_inputs(batch)})
+        return Outcome(None, {}, {} if is_finite is YES else {"source": is_finite | has_finite_inputs(batch)})
 
     def _evaluate(self, learner: Learner, task: Task, rows: Rows) -> Outcome:
         """Update the prior, and sum our losses on the rows that seem to be of a known class."""
@@ -391,5 +390,4 @@ class Run:
 
 def _as_scalar(loss: Tensor) -> Tensor:
     value = plain(loss.detach())
-    value = value.mean() if value.ndim else value
-    return value if value.dtype is torch.float32 else value.float()
+    return (value.mean() if value.ndim else value).float()

@@ -177,16 +177,15 @@ class CIC(AdaptationLoss):
             # The features are detached, or the backbone would get the task loss twice, and align half as hard.
             rows, target_rows = self._transform(source.features.detach(), target.features, own, basis, 1, False)
             if predicted is not None and not context.multilabel:
-                left = self._shift_left(rows.detach(), classes, target_rows.detach(), predicted)
-                rows = rows + own @ (trains_shift * left)
+                rows = self._for_head(rows, target_rows, predicted, context)
                 classes = classes * predictor_weights(classes, predicted.mean(0))
             logits = full_precision(as_class_logits(context.head(rows if basis is None else rows @ basis.T)))
             terms[f"{self._term}_head"] = source_error(logits, classes, context) / self.weight
         return terms
 
-    def _shift_left(self, rows: Tensor, classes: Tensor, target_rows: Tensor, predicted: Tensor) -> Tensor:
-        """``(classes, width)``: how far each source class is still moved before the head is trained on it."""
-        return rows.new_zeros(classes.shape[1], rows.shape[1])
+    def _for_head(self, rows: Tensor, target_rows: Tensor, predicted: Tensor, context: Context) -> Tensor:
+        """The aligned source rows, as the joint form trains the head on them."""
+        return rows
 
     def _source_weights(self, kernel: GaussianKernel, classes: Tensor, context: Context) -> Tensor:
         if context.prior is None or context.multilabel:

@@ -113,11 +113,11 @@ def certainty(logits: Tensor, context: Context) -> Tensor:
 
 def source_error(logits: Tensor, classes: Tensor, context: Context) -> Tensor:
     """The mean cross-entropy of logits for the source's rows, whose ``classes`` may carry weights."""
-    mass = row_mass(context) if context.multilabel else classes.sum(1)
     if context.multilabel:
+        mass = row_mass(context)
         errors = mass * F.binary_cross_entropy_with_logits(logits, classes, reduction="none").mean(1)
     else:
-        errors = -classes * logits.log_softmax(1)
+        mass, errors = classes.sum(1), -classes * logits.log_softmax(1)
     return errors.sum() / mass.sum().clamp_min(TINY)
 
 

@@ -9,8 +9,8 @@ from lightning_ctc._checks import check_non_negative
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._tensors import scale_gradient
 from lightning_ctc.functional._transfer import class_gaps, shift_classes, shift_penalty
-from lightning_ctc.losses.cic import CIC
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.cic import CIC, SHIFT_DELAY
+from lightning_ctc.losses.context import Context, unweighted_classes
 from lightning_ctc.priors.base import PriorEstimator
 
 
@@ -114,8 +114,10 @@ class CTC(CIC):
         )
         return shift_classes(source, classes, scale, location), target
 
-    def _shift_left(self, rows: Tensor, classes: Tensor, target_rows: Tensor, predicted: Tensor) -> Tensor:
-        return class_gaps(rows, classes, target_rows, predicted)
+    def _for_head(self, rows: Tensor, target_rows: Tensor, predicted: Tensor, context: Context) -> Tensor:
+        assert context.classes is not None
+        gaps = class_gaps(rows.detach(), context.classes, target_rows.detach(), predicted)
+        return rows + unweighted_classes(context) @ ((context.progress >= SHIFT_DELAY) * gaps)
 
     def _has_parameters(self) -> bool:
         return True

@@ -72,14 +72,12 @@ class History:
 
     def state_dict(self) -> HistoryState:
         """Without the batches that overflowed."""
-        for point in self.points:
-            # A checkpoint would store each tensor as a file of its own.
-            point["terms"] = {name: float(term) for name, term in point["terms"].items()}
-        points = (point for point in self.points if math.isfinite(sum(point["terms"].values())))
+        # As floats, since a checkpoint would store each tensor as a file of its own.
+        points = (point | {"terms": {name: float(x) for name, x in point["terms"].items()}} for point in self.points)
         return {
             "batches": self.batches,
             "period": self.period,
-            "points": [point for point in points if _is_finite([point["prior"]])],
+            "points": [x for x in points if math.isfinite(sum(x["terms"].values())) and _is_finite([x["prior"]])],
             "early": [batch for batch in map(_unmasked, self.early) if _is_finite(batch)],
             "recent": [batch for batch in map(_unmasked, self.recent) if _is_finite(batch)],
         }

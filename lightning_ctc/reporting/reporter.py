@@ -45,9 +45,11 @@ class Reporter:
             raise TypeError(f"`class_names` must be a list of names, but got the string {class_names!r}.")
         self._subject, self._history = subject, History()
         self._given_names = None if class_names is None else [str(name) for name in class_names]
-        #: Once a step has found that nothing monitors our keys, the epoch's other steps do not look again.
-        self._may_be_watched: bool = True
+        self._is_watched = False
         self.load_state_dict(None)
+
+    def begin_training(self, trainer: Any) -> None:
+        self._is_watched = bool(_watchers(trainer))
 
     def record(self, trainer: Any, model: Any, step: Step) -> None:
         if self._history.batches == 0:
@@ -58,8 +60,7 @@ class Reporter:
                 self._check_names(self._given_names)
             self.log_config(trainer)
         self._history.add(done := trainer.global_step, step.terms, step.prior, step.source, step.target)
-        watchers = _watchers(trainer) if self._may_be_watched else []
-        self._is_multilabel, self._may_be_watched = step.multilabel, bool(watchers)
+        self._is_multilabel, watchers = step.multilabel, _watchers(trainer) if self._is_watched else []
         is_due = trainer.is_last_batch or self._history.batches == 1 or done == trainer.max_steps
         if not (is_due or watchers or (trainer.loggers and trainer._logger_connector.should_update_logs)):
             return
@@ -76,7 +77,7 @@ class Reporter:
 
     def begin_epoch(self, trainer: Any) -> None:
         """Lightning keeps a key's last value for ever, and a checkpoint would be ranked by it."""
-        metrics, self._may_be_watched = trainer.callback_metrics, True
+        metrics = trainer.callback_metrics
         for key in [key for key in metrics if key.startswith(PREFIX)]:
             del metrics[key]
 
@@ -84,7 +85,7 @@ class Reporter:
         # An epoch can be a few steps, which would cost less than its scores.
         period = math.ceil(SCORE_PERIOD / min(trainer.num_training_batches, SCORE_PERIOD))
         is_last = trainer.current_epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        if _watchers(trainer) or is_last or (trainer.loggers and trainer.current_epoch % period == 0):
+        if self._is_watched or is_last or (trainer.loggers and trainer.current_epoch % period == 0):
             self.log_scores(model)
 
     def log_scores(self, model: Any) -> None:
@@ -124,7 +125,7 @@ class Reporter:
     def load_state_dict(self, state: MonitorState | None) -> None:
         """``None`` starts afresh."""
         self._logged: list[Diagnosis | None] = []
-        self._is_multilabel, self._may_be_watched = False, True
+        self._is_multilabel = False
         self._history = History(None if state is None else state["history"])
         self._class_names = None if state is None else state["class_names"]
 
