@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -9,6 +10,9 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
+    # Or glibc hands large tensors' memory back to the system, and each new one faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
 }
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -35,6 +39,10 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
+    from lightning.fabric.utilities import registry
+
+    # Each Trainer would read every installed package's metadata.
+    registry.entry_points = functools.cache(registry.entry_points)
     _torch().set_num_threads(1)
     if not _torch().cuda.is_available():
         # Or each Trainer searches for NVIDIA's driver again.

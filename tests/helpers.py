@@ -78,8 +78,15 @@ def blobs(counts, *, shift=0.0, seed=0, spread=0.7):
     return x + shift * torch.tensor([1.0, -1.0, 0.0, 1.0, -1.0, 0.5]), y
 
 
+class Rows(TensorDataset):
+    """Gives the same rows, with one indexing operation a batch."""
+
+    def __getitems__(self, indices):
+        return list(zip(*(tensor[indices].unbind() for tensor in self.tensors), strict=True))
+
+
 def loader(*tensors, batch_size=12, **options):
-    return DataLoader(TensorDataset(*tensors), batch_size, **options)
+    return DataLoader(Rows(*tensors), batch_size, **options)
 
 
 def source_loader(batch_size=12):
@@ -243,7 +250,7 @@ def sgd(parameters):
 
 class Adam(Model):
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.01)
+        return torch.optim.Adam(self.parameters(), 0.01, fused=True)
 
 
 class Spy(AdaptationLoss):

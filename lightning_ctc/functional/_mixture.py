@@ -100,6 +100,8 @@ def matching_offsets(logits: Tensor, prior: Tensor, *, multilabel: bool, by_coun
         else:
             gap = prior.log() - moved.softmax(1).mean(0).clamp_min(1e-6).log()
         offsets = offsets + temperature * gap.clamp(-3, 3)
+        if gap.abs().max() < 1e-5:
+            break
     return offsets
 
 

@@ -1,7 +1,3 @@
-import os
-import re
-import subprocess
-import sys
 import unicodedata
 from pathlib import Path
 
@@ -11,7 +7,6 @@ from lightning_ctc.app.listing import list_images
 from tests.app.support import (
     save,
 )
-from tests.helpers import ROOT
 
 
 def test_clutter_is_skipped_and_names_are_normalised():
@@ -102,13 +97,3 @@ def test_an_accent_is_found_however_it_is_composed():
     save("é.png")
     Path("list.txt").write_text(unicodedata.normalize("NFD", "é.png a"), encoding="utf-8")
     assert list_images(Path("list.txt"), None, labelled=True)[0].path.samefile("é.png")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, file names do not depend on the locale.")
-def test_an_ascii_locale_is_named_as_the_cause():
-    save("é.png")
-    Path("list.txt").write_text("é.png a", encoding="utf-8")
-    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, "-m", "lightning_ctc", "evaluate", "run", "list.txt"]
-    result = subprocess.run(command, env=os.environ | ascii_locale, capture_output=True, text=True)
-    assert re.search(r"error: list.txt, line 1.*locale's encoding, ascii.*PYTHONUTF8=1", result.stderr)

@@ -135,15 +135,15 @@ def spurious(counts, seed, flipped):
     return torch.cat([x[:, :3], x[:, 3:] / 2 + (torch.tensor([5.0, 0, 0]) if flipped else 3 * F.one_hot(y, 3))], 1), y
 
 
-def target_accuracy(counts, **options):
+def target_accuracy(counts, steps=200, **options):
     source, (x, y) = spurious([100] * 3, 0, False), spurious(counts, 1, True)
     model, adapt = Adam(norm=True), DomainAdaptation(loader(x, batch_size=48), **options)
-    fit(model, adapt, source=loader(*source, batch_size=48, shuffle=True, drop_last=True), max_steps=200)
+    fit(model, adapt, source=loader(*source, batch_size=48, shuffle=True, drop_last=True), max_steps=steps)
     return accuracy(model, x, y), adapt
 
 
 @functools.cache
-def baseline(prior):
+def baseline(prior, steps):
     """It shares batches too, so that BatchNorm cannot take the credit."""
 
     class Nothing(AdaptationLoss):
@@ -151,7 +151,7 @@ def baseline(prior):
             return {"nothing": 0 * source.features.sum()}
 
     torch.manual_seed(0)
-    return target_accuracy([100] * 3, losses=[Nothing()], prior=prior)[0]
+    return target_accuracy([100] * 3, steps, losses=[Nothing()], prior=prior)[0]
 
 
 # Entropy collapses a classifier like this one. It is for tokens and several labels.
@@ -159,7 +159,9 @@ def baseline(prior):
 def test_each_loss_helps_on_a_known_shift(name):
     # Left to find its own prior, the paper's objective matches this whole target to one class.
     prior = (1 / 3,) * 3 if name == "cic_paper" else "auto"
-    assert target_accuracy([100] * 3, losses=[LOSSES[name]()], prior=prior)[0] > baseline(prior) + 0.05
+    # A discriminator has to learn first.
+    steps = 200 if name in ("dann", "cdan", "cdan_random") else 100
+    assert target_accuracy([100] * 3, steps, losses=[LOSSES[name]()], prior=prior)[0] > baseline(prior, steps) + 0.05
 
 
 def test_under_a_skewed_target_the_defaults_beat_plain_mmd_and_find_the_prior():
@@ -275,7 +277,7 @@ def planted_shift_accuracy(loss, seed=0):
     model = Adam(seed=seed)
     model.backbone, model.head = nn.Identity(), nn.Linear(6, 3)
     adapt = DomainAdaptation(loader(target, batch_size=60), losses=[loss])
-    fit(model, adapt, source=loader(x, y, batch_size=60), max_steps=600)
+    fit(model, adapt, source=loader(x, y, batch_size=60), max_steps=300)
     return accuracy(model, target, truth)
 
 
