@@ -49,6 +49,9 @@ def script(path, *arguments):
 
 def _enter(settings, log, work, arguments):
     os.environ |= settings | {"PYTHONPATH": str(ROOT)}
+    if sys.platform == "linux":
+        # Or gloo's thread interrupts the one that holds its lock, and spins on that.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")
     sys.stdout = sys.stderr = log.open("a", encoding="utf-8", buffering=1)
     work(*arguments)

@@ -129,6 +129,7 @@ def test_the_users_own_check_passes_under_lightnings_ddp_launcher():
     assert printed.count("2 devices equal one") == 2
 
 
+@pytest.mark.usefixtures("quick_digits")
 def test_the_recipe_runs_on_two_ranks_with_wandb_and_saves_an_adapted_checkpoint():
     flags = ["--config", ROOT / "recipes/finetune.yaml", "--data.size=16", "--data.batch_size=128"]
     flags += ["--model.backbone=test_resnet", "--model.pretrained=false", "--trainer.max_steps=2"]

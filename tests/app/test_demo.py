@@ -1,10 +1,12 @@
 import re
 
+import pytest
 from PIL import Image
 
 from lightning_ctc.app.cli import main
 
 
+@pytest.mark.usefixtures("quick_digits")
 def test_the_demo_learns_and_plots(capsys):
     main(["demo", "--seeds", "1", "--steps", "150"])
     scores = dict(re.findall(r"\n(\S.*?) +([\d.]+)%", capsys.readouterr().out))

@@ -94,9 +94,13 @@ def test_a_deployed_model_is_corrected_again_without_stacking():
         )
     with without_verdicts():
         assert monitor.check([months["May"][0] + 2 * torch.eye(6)[0]], "July").diagnosis.shift == "inputs"
-        may = adapt_model(plain, loader(months["May"][0], batch_size=100), progress_bar=False)
+        may = adapt_model(plain, loader(months["May"][0], batch_size=100), steps=100, progress_bar=False)
         june = adapt_model(
-            may.model, loader(months["$June$"][0], batch_size=100), source_prior=may.target_prior, progress_bar=False
+            may.model,
+            loader(months["$June$"][0], batch_size=100),
+            source_prior=may.target_prior,
+            steps=100,
+            progress_bar=False,
         )
     assert accuracy(june.model, *months["$June$"]) > accuracy(may.model, *months["$June$"])
     assert_same_weights(plain, train(None, loader(*blobs([300] * 3, spread=2.0), batch_size=60))[0], atol=0)

@@ -196,7 +196,7 @@ def test_without_a_prior_nothing_is_corrected():
 def test_a_resumed_run_keeps_its_decision_and_ends_the_same(shift, norm, stop):
     source, target, *_ = problem(shift=shift, spread=0.5)
     source = DataLoader(source.dataset, 600)
-    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1)
+    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_epochs=stop)
     models, trainer = [Adam(norm=norm), Adam(norm=norm, seed=1)], {"enable_checkpointing": True}
     whole = train(models[0], source, target, saving, steps=30, trainer=trainer)
     resumed = train(models[1], source, target, steps=30, trainer={"ckpt_path": f"saved/step={stop}.ckpt"})

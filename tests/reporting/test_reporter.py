@@ -88,11 +88,12 @@ def test_each_warning_appears_when_it_should(losses, shift, steps, expected):
     assert expected <= found and bool(found) == bool(expected)
 
 
-def test_the_history_stays_bounded():
+def test_the_history_stays_bounded(monkeypatch):
+    monkeypatch.setattr("lightning_ctc.reporting.history.MOST_POINTS", 32)
     adapt = DomainAdaptation(target_loader(), losses=[Spy()])
-    fit(Model(), adapt, max_steps=600)
+    fit(Model(), adapt, max_steps=75)
     history = adapt.state_dict()["history"]
-    assert [point["step"] for point in history["points"]] == list(range(1, 601, 4))
+    assert [point["step"] for point in history["points"]] == list(range(1, 76, 4))
     assert 512 <= sum(len(rows) for rows, _, _ in history["recent"]) < 512 + 12
 
 
