@@ -73,7 +73,9 @@ class History:
     def state_dict(self) -> HistoryState:
         """Without the batches that overflowed."""
         # As floats, since a checkpoint would store each tensor as a file of its own.
-        points = (point | {"terms": {name: float(x) for name, x in point["terms"].items()}} for point in self.points)
+        points: list[dict[str, Any]] = [
+            point | {"terms": {name: float(x) for name, x in point["terms"].items()}} for point in self.points
+        ]
         return {
             "batches": self.batches,
             "period": self.period,
