@@ -172,4 +172,4 @@ def _explained(source: Outputs) -> float:
 def _shares_rows(first: Outputs, second: Outputs, share: float) -> bool:
     """Whether more than that share of the first's rows are in the second too, rounding aside."""
     distances = torch.cdist(first.features.double(), second.features.double())
-    return bool((distances.amin(1) <= 1e-3 * distances.mean()).float().mean() > share)
+    return bool((distances.amin(1) <= 1e-3 * distances.median()).float().mean() > share)

@@ -97,7 +97,7 @@ class Trajectory(L.Callback):
 
 @needs_averaging
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(12))
 def test_under_random_settings_every_file_suits_the_target_and_resumes_exactly(seed):
     draw = random.Random(seed)
     positions = draw.random() < 0.5

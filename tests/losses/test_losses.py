@@ -388,9 +388,8 @@ def test_every_loss_compiles_to_one_graph(make, monkeypatch):
     # Each pivot is traced anew, and three classes need no more.
     monkeypatch.setattr("lightning_ctc.functional._simplex.BLIND_PIVOTS", 3)
     torch.compiler.reset()
-    # They have the estimator of the paper's form, which is slow to trace.
-    shares_estimator = make in (CIC, CTC, LOSSES["ctc_projected"])
-    loss = make(ramp_steps=4, **SIZES, **({"estimator": None} if shares_estimator else {}))
+    # Their estimator is slow to trace, and is that of the paper's form and of the projected one.
+    loss = make(ramp_steps=4, **SIZES, **({"estimator": None} if make in (CIC, CTC) else {}))
     compiled = torch.compile(copy.deepcopy(loss), fullgraph=True, backend="aot_eager")
     for _ in range(3):
         source, target = domains(dtype=torch.float32, grad=True)
