@@ -10,9 +10,6 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
-    # Or glibc hands large tensors' memory back to the system, and each new one faults it in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**27),
 }
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -6,6 +6,7 @@ import runpy
 import socket
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -49,8 +50,8 @@ def script(path, *arguments):
 
 def _enter(settings, log, work, arguments):
     os.environ |= settings | {"PYTHONPATH": str(ROOT)}
-    if sys.platform == "linux":
-        # Or gloo's thread interrupts the one that holds its lock, and spins on that.
+    # Or gloo's thread interrupts the one that holds its lock, and spins on that. Not every system has this policy.
+    with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")
     sys.stdout = sys.stderr = log.open("a", encoding="utf-8", buffering=1)

@@ -84,7 +84,7 @@ def test_a_shift_that_passes_for_a_balance_is_diagnosed_and_changes_few_rows(est
     ],
 )
 def test_slight_evidence_does_not_give_one_class_all_rows(means, source, target, least_mean_gain, is_named):
-    """The logits are Bayes' own. Followed in full, the estimates of the first two cases lose 35 points or more."""
+    """The logits are Bayes' own. Followed in full, an estimate can lose over 35 points in the first two cases."""
 
     def draw(counts):
         labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
