@@ -15,6 +15,8 @@ if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+# Imports and fits make many small objects, and few are garbage.
+gc.set_threshold(50_000)
 
 
 def _torch():
@@ -56,4 +58,3 @@ def pytest_collection_finish():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Otherwise every full collection, and every fork, walks through all that the imports made.
     gc.freeze()
-    gc.set_threshold(50_000)
