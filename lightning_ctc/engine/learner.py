@@ -15,6 +15,7 @@ from lightning_ctc.distributed import sum_over_ranks, world_size
 from lightning_ctc.engine.recipe import Recipe
 from lightning_ctc.functional._labels import as_frequencies, as_prior, memberships
 from lightning_ctc.losses.base import as_part, chosen_estimator, set_sizes
+from lightning_ctc.losses.cic import CIC
 from lightning_ctc.losses.objective import Objective
 from lightning_ctc.losses.projection import Projection
 from lightning_ctc.losses.unknown import UnknownRows
@@ -117,7 +118,9 @@ class Learner(FullPrecisionModule):
         parts = [
             as_part(loss, own_prior=chosen_estimator(loss) is not None, own_ramp=True) for loss in self.recipe.losses
         ]
-        return Objective(parts, self.running, self.known_prior, self._linear_head(), self.recipe.prior_kind == "none")
+        ignores_balance = self.recipe.prior_kind == "none"
+        has_cic = any(isinstance(loss, CIC) for loss in self.recipe.losses)
+        return Objective(parts, self.running, self.known_prior, self._linear_head(), ignores_balance, has_cic)
 
     def row_weights(self, labels: Tensor) -> Tensor:
         """For the user's own loss. An ignored row gets 1."""

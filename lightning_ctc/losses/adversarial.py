@@ -47,7 +47,7 @@ class AdversarialLoss(AdaptationLoss):
         self.discriminator = discriminator
 
     def compute(self, source: Domain, target: Domain, context: Context) -> dict[str, Tensor]:
-        features = scale_gradient(torch.cat([source.features, target.features]), -context.ramp)
+        features = scale_gradient(torch.cat([source.features, target.features]), -self._ramp(context))
         inputs, weights = self._condition(features, source, target, context)
         n = len(source.features)
         weights = torch.cat([normalize(weights[:n]), normalize(weights[n:])]) / 2
@@ -55,6 +55,9 @@ class AdversarialLoss(AdaptationLoss):
         margins = torch.cat([logits[:n], -logits[n:]])
         self._readings[f"{self._term}_accuracy"] = (weights * (margins > 0)).sum()
         return {self._term: (weights * F.softplus(-margins)).sum()}
+
+    def _ramp(self, context: Context) -> Tensor:
+        return context.ramp
 
     def _condition(self, features: Tensor, source: Domain, target: Domain, context: Context) -> tuple[Tensor, Tensor]:
         """The discriminator's input, and a weight for each row."""

@@ -14,10 +14,9 @@ from lightning_ctc._module import FullPrecisionModule
 from lightning_ctc.distributed import gather_domains
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._labels import as_prior
-from lightning_ctc.functional._predictions import ramp
 from lightning_ctc.functional._prior import count_classes
 from lightning_ctc.functional._tensors import is_free_to_read, no_autocast
-from lightning_ctc.losses.context import Context
+from lightning_ctc.losses.context import Context, ramp_after
 from lightning_ctc.losses.faults import non_finite_error
 from lightning_ctc.losses.objective import Objective, Part
 from lightning_ctc.priors.base import PriorEstimator
@@ -57,7 +56,7 @@ class AdaptationLoss(FullPrecisionModule):
     #: Whether the ramp multiplies the whole loss.
     _ramps: bool = False
     #: The share of the run that passes before that ramp begins.
-    delay: float = 0.0
+    delay: float | None = 0.0
     _needs_logits: bool = False
     _needs_labels: ClassVar[bool] = False
 
@@ -211,9 +210,7 @@ class AdaptationLoss(FullPrecisionModule):
             self._put(calls=self.calls + 1)
         if not self._ramps:
             return total if self.weight == 1 else total * self.weight, self.terms
-        delayed = ramp(((context.progress - self.delay) / (1 - self.delay)).clamp_min(0)) if self.delay else None
-        strength = context.ramp if delayed is None else delayed.where(context.ramp < 1, 1.0)
-        return total * self.weight * strength, self.terms
+        return total * self.weight * ramp_after(self.delay, context), self.terms
 
     def _summed(self, source: Domain, target: Domain, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         """The sum of the terms, and each of them detached."""

@@ -3,16 +3,27 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_ctc._checks import check_choice, check_count
+from lightning_ctc._checks import check_choice, check_count, check_share
 from lightning_ctc.domain import Domain
 from lightning_ctc.functional._prior import row_weights
 from lightning_ctc.losses.adversarial import AdversarialLoss, padded_weights
-from lightning_ctc.losses.context import Context, certainty, ignores_balance, probabilities, row_mass, target_classes
+from lightning_ctc.losses.context import (
+    Context,
+    certainty,
+    has_cic,
+    ignores_balance,
+    probabilities,
+    ramp_after,
+    row_mass,
+    target_classes,
+)
 from lightning_ctc.losses.multilinear import DISTRIBUTIONS, RandomizedMultilinearMap
 from lightning_ctc.priors.base import PriorEstimator
 
 #: ``mapping="auto"`` is exact up to this many features x classes.
 WIDEST_EXACT_MAP = 4096
+#: Beside CIC or CTC, the features get the discriminator's gradient after this share of the run.
+DELAY_BESIDE_CIC = 0.25
 
 
 class CDAN(AdversarialLoss):
@@ -39,6 +50,9 @@ class CDAN(AdversarialLoss):
         entropy: Whether w has the factor ``1 + exp(-H(g))``, which is detached.
         balance: Whether w has class weights. Without them, or under the callback's ``prior=None``, this is the
             paper's CDAN.
+        delay: The share of the run before the features get D's gradient; D itself learns from the start. An early
+            adversary locks in the model's first mistakes, so by default it leaves the first quarter to a CIC or CTC
+            among the callback's losses. Without one, or as the paper's CDAN, it does not wait.
         discriminator: Maps ``T(f, g)`` to one logit a row. It must not reverse gradients itself. The default is a
             :class:`Discriminator` as wide as the features, from 64 up to 256, or as that of a loaded checkpoint.
 
@@ -65,6 +79,7 @@ class CDAN(AdversarialLoss):
         random_features: int = 1024,
         entropy: bool = True,
         balance: bool = True,
+        delay: float | None = None,
         discriminator: nn.Module | None = None,
         ramp_steps: int | None = None,
         num_features: int | None = None,
@@ -84,10 +99,15 @@ class CDAN(AdversarialLoss):
         check_choice("entropy", entropy, (True, False))
         check_choice("balance", balance, (True, False))
         check_count(random_features=random_features)
-        self.mapping, self.distribution = mapping, distribution
+        check_share(delay=delay or 0.0)
+        self.mapping, self.distribution, self.delay = mapping, distribution, delay
         self.random_features, self.entropy, self.balance = random_features, entropy, balance
         self.map: RandomizedMultilinearMap | None = None
         self._build_if_sized()
+
+    def _ramp(self, context: Context) -> Tensor:
+        waits = self.delay is None and has_cic(context) and self.balance and not ignores_balance(context)
+        return ramp_after(DELAY_BESIDE_CIC if waits else self.delay, context)
 
     def _condition(self, features: Tensor, source: Domain, target: Domain, context: Context) -> tuple[Tensor, Tensor]:
         if source.logits is None or target.logits is None:

@@ -47,6 +47,7 @@ class Context:
     regression: bool = False
     multilabel: bool = False
     _ignores_balance: bool = False
+    _has_cic: bool = False
     _shard: Shard | None = None
     _mass: Tensor | None = None
 
@@ -67,6 +68,18 @@ class Context:
 def ignores_balance(context: Context) -> bool:
     """Whether the callback has ``prior=None``, which asks for the papers' methods without class weights."""
     return context._ignores_balance
+
+
+def has_cic(context: Context) -> bool:
+    """Whether CIC or CTC is among the callback's losses."""
+    return context._has_cic
+
+
+def ramp_after(delay: float | None, context: Context) -> Tensor:
+    """The ramp over the part of the run that follows ``delay``. A loss without a ramp does not wait."""
+    if not delay:
+        return context.ramp
+    return ramp(((context.progress - delay) / (1 - delay)).clamp_min(0)).where(context.ramp < 1, 1.0)
 
 
 def target_classes(logits: Tensor, context: Context) -> Tensor:

@@ -51,6 +51,7 @@ class Objective(NamedTuple):
         known_prior: Takes the place of every estimate.
         head: Maps the aligned features to logits.
         ignores_balance: Whether the losses are to leave out even the class weights that they can find by themselves.
+        has_cic: Whether CIC or CTC is among the losses.
     """
 
     parts: Sequence[Part]
@@ -58,6 +59,7 @@ class Objective(NamedTuple):
     known_prior: Tensor | None
     head: Callable[[Tensor], Tensor] | None
     ignores_balance: bool = False
+    has_cic: bool = False
 
     def evaluate(
         self,
@@ -112,6 +114,7 @@ class Objective(NamedTuple):
                 regression=values is not None,
                 multilabel=running is not None and running.multilabel,
                 _ignores_balance=self.ignores_balance,
+                _has_cic=self.has_cic,
                 _shard=shard,
                 _mass=mass,
             )

@@ -67,6 +67,48 @@ def test_without_a_prior_cdan_is_the_papers_and_the_model_is_not_corrected():
     assert_same_weights(model, reference)
 
 
+@pytest.mark.parametrize(
+    ("other", "options", "prior", "delay"),
+    [
+        (CTC, {}, PRIOR, 0.25),
+        (CIC, {}, "auto", 0.25),
+        (CTC, {"delay": 0.0}, PRIOR, 0.0),
+        (MMD, {"delay": 0.5}, PRIOR, 0.5),
+        (MMD, {}, PRIOR, 0.0),
+        (CTC, {"balance": False}, PRIOR, 0.0),
+        (CTC, {}, None, 0.0),
+    ],
+)
+def test_cdan_leaves_the_first_quarter_to_cic_unless_it_is_the_papers(other, options, prior, delay):
+    class Summing(nn.Module):
+        """Notes the gradient that it passes back to the map, whose rows sum to their features' sum."""
+
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(()))
+
+        def forward(self, rows):
+            if rows.requires_grad:
+                rows.register_hook(lambda gradient: given.append(gradient[:, 0].abs().sum()))
+            return self.gain * rows.sum(1)
+
+    class Noting(CDAN):
+        def compute(self, source, target, context):
+            rows = [domain.features.clone() for domain in (source, target)]
+            for features in rows:
+                features.register_hook(lambda gradient: got.append(gradient[:, 0].abs().sum()))
+            return super().compute(source._replace(features=rows[0]), target._replace(features=rows[1]), context)
+
+    given, got = [], []
+    losses = [other(), Noting(discriminator=Summing(), **options)]
+    fit(Model(), DomainAdaptation(target_loader(), losses=losses, prior=prior), max_steps=8)
+    done = ((torch.arange(8) / 8 - delay) / (1 - delay)).clamp_min(0)
+    assert min(given) > 0
+    torch.testing.assert_close(
+        torch.stack(got).view(8, 2).sum(1) / torch.stack(given), 2 / (1 + (-10 * done).exp()) - 1
+    )
+
+
 def test_reweighting_equals_a_weighted_cross_entropy():
     x, y = blobs([6, 4, 2])
 
