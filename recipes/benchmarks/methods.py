@@ -15,6 +15,7 @@ OPTIONS: dict[str, Callable[[], dict[str, Any]]] = {
     "ctc": lambda: {"losses": [CTC()]},
     "cic_paper": lambda: {"losses": [CIC(joint=False)]},
     "ctc_paper": lambda: {"losses": [CTC(joint=False)]},
+    "ctc_no_scale": lambda: {"losses": [CTC(scale_penalty=1e4)]},
     "ctc_32": lambda: {"losses": [CTC(components=32)]},
     "ctc_cdan": lambda: {"losses": [CTC(), CDAN()]},
     "cdan": lambda: {"losses": [CDAN()]},
