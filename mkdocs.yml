@@ -10,6 +10,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [tables.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
