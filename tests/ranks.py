@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import os
+import pkgutil
 import sys
 import warnings
 from datetime import timedelta
@@ -21,7 +22,6 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_ctc import CDAN, CTC, MMD, Domain, DomainAdaptation, adapt_model, distributed
-from lightning_ctc.policy.diagnosis import diagnose
 from lightning_ctc.priors import BBSE, MLLS
 from tests import uneven_ranks
 from tests.capture.steps import Stepping, in_order
@@ -59,7 +59,7 @@ def source_batches(sizes=None):
 
 def train(model, *callbacks, source=None, validation=None, ckpt_path=None, **options):
     ranks = (
-        {"strategy": DDPStrategy(timeout=timedelta(seconds=321)), "devices": RANKS // NODES, "num_nodes": NODES}
+        {"strategy": DDPStrategy(timeout=timedelta(seconds=61)), "devices": RANKS // NODES, "num_nodes": NODES}
         if RANKS > 1
         else {}
     )
@@ -138,26 +138,55 @@ def composed_step():
     return in_callback(lambda: [CTC(joint=True), CDAN()], Composed, prior=None)
 
 
-def diagnosed(shift):
+def diagnosed(shift, counts=(40, 40, 40), model=None, *callbacks, **options):
     """The ranks share out both samples, and must reach the decision, the losses and the bias of one process."""
-    (x, y), rows = blobs([40] * 3), blobs([80, 30, 10], shift=shift, seed=1)[0]
+    (x, y), rows = blobs(counts), blobs([80, 30, 10], shift=shift, seed=1)[0]
     batches = [(mine(rows), mine(labels)) for rows, labels in zip(x.split(24), y.split(24), strict=True)]
     source = loader(*map(torch.cat, zip(*batches, strict=True)), batch_size=24 // RANKS)
-    model, adapt = Model(), DomainAdaptation(loader(rows, batch_size=24 // RANKS), seed=0)
-    train(model, adapt, source=source, max_steps=20)
+    model, adapt = model or Model(), DomainAdaptation(loader(rows, batch_size=24 // RANKS), seed=0)
+    train(model, adapt, *callbacks, source=source, max_steps=20, **options)
     assert adapt.diagnosis.action == ("sharpen" if shift else "correct")
     found = {"prior": adapt.target_prior, "interval": adapt.target_prior_interval, "residual": adapt.diagnosis.residual}
     return {"model": model.state_dict(), **found}
 
 
+#: What the second rank makes of each judgement, as other hardware might near a threshold.
+DISSENT = {
+    "engine.planner.diagnose": lambda found: dataclasses.replace(found, shift="balance"),
+    "engine.planner.allow_for_rare_classes": lambda found: dataclasses.replace(found, shift="balance"),
+    "engine.planner.allow_for_augmentation": lambda found: dataclasses.replace(found, source_disagreement=1.0),
+    "correction.fitting.estimate_classes": lambda found: found._replace(prior=found.prior.flip(0)),
+    "correction.fitting.balance_alone": lambda found: None,
+    "engine.shipping.are_same": lambda found: False,
+    "callbacks.saver.is_last_step": lambda found: False,
+}
+
+
+class Saved(Model):
+    finished = ()
+
+    def on_save_checkpoint(self, checkpoint):
+        self.finished += (checkpoint["callbacks"]["DomainAdaptation"]["is_finished"],)
+
+
 def outvoted():
-    """The second rank finds that the classes overlap, as other hardware might near the threshold."""
+    """A rank that acted on its own judgement would end with another model, or miss a collective."""
+    with contextlib.ExitStack() as stack:
+        for name, change in DISSENT.items() if RANK else ():
+            own = pkgutil.resolve_name(f"lightning_ctc.{name}")
+            stack.enter_context(mock.patch(f"lightning_ctc.{name}", lambda *a, f=own, g=change, **k: g(f(*a, **k))))
+        model, saving = Saved(), ModelCheckpoint(f"outvoted {RANKS}", every_n_train_steps=10)
+        classes = diagnosed(1.5, [58, 58, 4], model, saving, enable_checkpointing=True)
 
-    def blurred(*arguments):
-        return dataclasses.replace(diagnose(*arguments), source_disagreement=1.0)
-
-    with mock.patch("lightning_ctc.engine.planner.diagnose", blurred if RANK else diagnose):
-        return diagnosed(1.5)
+        # Nothing moves in training, since each rank's BatchNorm sees other rows.
+        net = torch.nn.Sequential(torch.nn.BatchNorm1d(6, momentum=0.0), torch.nn.Linear(6, 3))
+        net[1].load_state_dict({"weight": 3 * torch.eye(3, 6), "bias": torch.full((3,), -4.5)})
+        fixed = Stepping(lambda self, b: F.binary_cross_entropy_with_logits(self.net(b[0]), b[1]), 0.0, net=net)
+        source, (target, _) = label_sets([0.5, 0.4, 0.2], 480), label_sets([0.2, 0.4, 0.8], 480, seed=1)
+        adapt = DomainAdaptation(loader(target, batch_size=96 // RANKS), seed=0)
+        train(fixed, adapt, source=in_order(tuple(map(mine, source)), 96))
+        assert adapt.diagnosis.shift == "balance"
+    return classes | {"finished": model.finished, "labels": (fixed.state_dict(), adapt.target_prior)}
 
 
 def dense(task):

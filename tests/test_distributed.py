@@ -78,7 +78,7 @@ def test_both_ranks_make_the_same_collective_calls_whatever_differs_between_them
 
 
 def test_the_side_group_takes_the_strategys_timeout(two_ranks):
-    assert [result["timeout"] for result in two_ranks[1]] == [321, 321]
+    assert [result["timeout"] for result in two_ranks[1]] == [61, 61]
 
 
 def test_three_ranks_equal_one_process():
