@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_ctc.capture.outputs import Outputs
 from lightning_ctc.correction.classes import named_estimate
 from lightning_ctc.correction.value import Estimate
-from lightning_ctc.functional._dense_prior import DensePrior, Source, by_balance_alone, under_a_shift
+from lightning_ctc.functional._dense_prior import DensePrior, Source, by_balance_alone, gap_to_mixture, under_a_shift
 from lightning_ctc.functional._mixture import matching_offsets
 from lightning_ctc.functional._tensors import normalize
 from lightning_ctc.priors.base import PriorEstimator
@@ -22,6 +22,17 @@ MOST_MISFIT = 0.1
 def balance_alone(source: Outputs, target: Outputs, task: Task) -> DensePrior | None:
     """The prior that explains the target's logits with no shift of the inputs, if there is one."""
     return by_balance_alone(_as_source(source, task), _scores(target, task))
+
+
+def undoes_balance(source: Outputs, plain: Outputs, normalized: Outputs, task: Task) -> bool:
+    """Whether the target's BatchNorm statistics pull the classes away from where the source has them.
+
+    Pixels cannot tell: to a model, pictures that are too dark look just like pictures of background.
+    """
+    if task.has_positions:
+        return False
+    before, after = (gap_to_mixture(_as_source(source, task), _scores(x, task)) for x in (plain, normalized))
+    return after > before
 
 
 def estimate_dense(

@@ -30,6 +30,10 @@ _UNTESTED = {
     "mixing": "The kind of shift could not be measured, because the step mixes its rows even in eval mode.",
     "no rows": "The kind of shift could not be measured, because the step gave no finite, labelled rows in eval mode.",
     "partial": "The kind of shift could not be measured, because the target is a long stream that seems sorted.",
+    "unexplained": (
+        "The kind of shift could not be told: no class balance explains the target's logits, and the target's BatchNorm"
+        " statistics take them further from the source's. If you know the target's shares, pass `prior=`."
+    ),
     "no source": "The kind of shift could not be measured without the source's rows.",
     "regression": "The release that began this regression did not diagnose it.",
 }

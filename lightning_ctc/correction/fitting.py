@@ -15,7 +15,7 @@ from lightning_ctc.capture.replay import Replay
 from lightning_ctc.correction import unknown
 from lightning_ctc.correction.carrier import find_carrier, weight_shifts
 from lightning_ctc.correction.classes import estimate_classes
-from lightning_ctc.correction.dense import balance_alone, estimate_dense
+from lightning_ctc.correction.dense import balance_alone, estimate_dense, undoes_balance
 from lightning_ctc.correction.labels import pool_of
 from lightning_ctc.correction.regression import estimate_values
 from lightning_ctc.correction.statistics import target_statistics
@@ -141,28 +141,30 @@ def _fit_values(request: Request, reader: Reader, model: nn.Module, config: Conf
 def _fit_dense(request: Request, reader: Reader, model: nn.Module, config: Config) -> tuple[Correction, Evidence]:
     task, evidence, rows = request.task, request.evidence, config.most_target_rows
     source: Outputs | None = None
-    target = balance = None
+    plain = balance = None
     if request.has_source:
-        source, target = reader.source(task, rows), reader.target(task, rows)
-        if source is None or target is None:
+        source, plain = reader.source(task, rows), reader.target(task, rows)
+        if source is None or plain is None:
             return Correction(obstacle="no rows"), evidence
-        balance = gather_objects(balance_alone(source, target, task))[0]
+        balance = gather_objects(balance_alone(source, plain, task))[0]
         evidence = Evidence(basis="logits", shift="inputs" if balance is None else "balance")
 
     normalizes = request.normalizes == "always" or (request.normalizes != "never" and balance is None)
     correction = _normalization(request, reader, config) if normalizes else Correction()
-    if request.estimates:
-        with corrected(model, correction):
-            target = reader.target(task, rows) if target is None or correction.statistics else target
-        if target is None:
-            return Correction(obstacle="no rows"), evidence
-        correction = dataclasses.replace(
-            correction, estimate=estimate_dense(source, target, task, request.prior, balance)
-        )
-    if request.normalizes == "to estimate":
-        # The offsets may suit the target's statistics alone.
-        return Correction(estimate=correction.estimate._replace(offsets=None)), evidence
-    return correction, evidence
+    with corrected(model, correction):
+        target = reader.target(task, rows) if plain is None or correction.statistics else plain
+    if target is None:
+        return Correction(obstacle="no rows"), evidence
+    # The offsets of a run that only watches may suit the target's statistics alone.
+    changes_model = request.normalizes != "to estimate"
+    # A known prior puts back any change of balance that the statistics undo.
+    is_in_doubt = correction.statistics and request.normalizes != "always" and not isinstance(request.prior, Tensor)
+    if is_in_doubt and source is not None and plain is not None and undoes_balance(source, plain, target, task):
+        target, evidence, changes_model = plain, Evidence(basis="unexplained"), False
+    estimate = estimate_dense(source, target, task, request.prior, balance) if request.estimates else Estimate()
+    if not changes_model:
+        return Correction(estimate=estimate._replace(offsets=None)), evidence
+    return dataclasses.replace(correction, estimate=estimate), evidence
 
 
 def _normalization(request: Request, reader: Reader, config: Config) -> Correction:

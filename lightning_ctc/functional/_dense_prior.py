@@ -69,6 +69,7 @@ class _Fit(NamedTuple):
     misfit: Tensor
     unmoved: Tensor
     rigid: Tensor
+    gap: Tensor
     has_moved: Tensor
 
 
@@ -81,6 +82,11 @@ def by_balance_alone(source: Source, logits: Tensor) -> DensePrior | None:
     agree = (other - fit.prior).abs() < 0.1
     prior = torch.where(agree if source.is_sigmoid else agree.all(), (fit.prior + other) / 2, fit.prior)
     return DensePrior(prior.where(fit.has_moved, other), fit.misfit, *[torch.ones_like(agree)] * 2)
+
+
+def gap_to_mixture(source: Source, logits: Tensor) -> float:
+    """How far the target's logits lie from the source's, once BBSE's balance is allowed for."""
+    return float(_rms(_fit(source, logits, _regression(source, logits), searches=False).gap))
 
 
 def under_a_shift(source: Source, logits: Tensor) -> DensePrior:
@@ -104,28 +110,29 @@ def _regression(source: Source, logits: Tensor) -> Tensor:
     return found if source.is_sigmoid else normalize(found + 1e-9)
 
 
-def _fit(source: Source, logits: Tensor, guess: Tensor) -> _Fit:
+def _fit(source: Source, logits: Tensor, guess: Tensor, *, searches: bool = True) -> _Fit:
     start = source.prior
     if source.is_sigmoid:
         fits = []
-        for own, labels, other in zip(source.logits.T, source.labels.T, logits.T, strict=True):
+        for own, labels, other, share in zip(source.logits.T, source.labels.T, logits.T, guess, strict=True):
             rows = labels >= 0 if (labels >= 0).any() else labels < 0
             classes = torch.stack([labels[rows], 1 - labels[rows]], 1).clamp(0, 1)
-            fits.append(fit_mixture(own[rows, None], classes, other[:, None], classes.mean(0)))
+            shares = torch.stack([share, 1 - share])
+            fits.append(fit_mixture(own[rows, None], classes, other[:, None], shares, searches=searches))
         prior, misfits = torch.stack([fit.prior[0] for fit in fits]), torch.tensor([fit[1:] for fit in fits]).T
     else:
         own, other = (x - x.mean(1, keepdim=True) for x in (source.logits, logits))
-        searches = len(start) <= MOST_SEARCHED_CLASSES
+        searches = searches and len(start) <= MOST_SEARCHED_CLASSES
         fit = fit_mixture(own, source.labels, other, start if searches else guess, searches=searches)
-        prior, misfits = fit.prior, torch.tensor(fit[1:])[:, None].expand(3, len(start))
-    misfit, unmoved, rigid = misfits
+        prior, misfits = fit.prior, torch.tensor(fit[1:])[:, None].expand(4, len(start))
+    misfit, unmoved, rigid, gap = misfits
     # A shift that saturates the model looks like a single class.
     is_sane = (prior < 0.9) | (start > 0.5)
     is_sane = is_sane if source.is_sigmoid else is_sane.all()
     is_usable = source.has_shape & is_sane & (_rms(misfit) < (0.12 if source.is_sigmoid and len(start) > 1 else 0.2))
     # Once one label has moved, the others need less proof.
     has_moved = is_usable & (is_usable & (misfit < 0.5 * unmoved)).any() & (misfit < 0.8 * unmoved)
-    return _Fit(prior, misfit, unmoved, rigid.where(is_sane, torch.inf), has_moved)
+    return _Fit(prior, misfit, unmoved, rigid.where(is_sane, torch.inf), gap, has_moved)
 
 
 def _rms(values: Tensor) -> Tensor:

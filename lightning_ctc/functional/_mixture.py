@@ -23,12 +23,14 @@ class Mixture(NamedTuple):
         misfit: At ``prior``, with each logit's location and scale free.
         unmoved: The same at the source's prior.
         rigid: At ``prior``, with neither free.
+        gap: ``rigid`` in the logits' own units, to compare two readings of one target.
     """
 
     prior: Tensor
     misfit: float
     unmoved: float
     rigid: float
+    gap: float
 
 
 def fit_mixture(source: Tensor, classes: Tensor, target: Tensor, start: Tensor, *, searches: bool = True) -> Mixture:
@@ -52,8 +54,10 @@ def fit_mixture(source: Tensor, classes: Tensor, target: Tensor, start: Tensor, 
     for corner in () if not searches else corners[:1] if len(corners) == 2 else corners.repeat(3, 1):
         priors = shares * corner + (1 - shares) * normalize((prior + 1e-6) * (1 - corner))
         prior = priors[misfits(priors).argmin()]
-    rigid = ((quantiles(prior[None]) - seen).square().mean(2) / seen.var(2).clamp_min(1e-9)).mean().sqrt()
-    return Mixture(prior, *misfits(torch.stack([prior, normalize(classes.sum(0))])).tolist(), float(rigid))  # type: ignore[call-arg]
+    misfit, unmoved = misfits(torch.stack([prior, normalize(classes.sum(0))])).tolist()
+    errors = (quantiles(prior[None]) - seen).square().mean(2)
+    rigid = (errors / seen.var(2).clamp_min(1e-9)).mean().sqrt()
+    return Mixture(prior, misfit, unmoved, float(rigid), float(errors.mean().sqrt()))
 
 
 def regress_shares(source: Tensor, classes: Tensor, samples: Tensor, target: Tensor) -> Tensor:

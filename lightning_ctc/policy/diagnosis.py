@@ -28,6 +28,7 @@ Basis = Literal[
     "mixing",
     "no rows",
     "partial",
+    "unexplained",
     "no source",
     "regression",
 ]

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ctc import MMD, DomainAdaptation
+from lightning_ctc.capture.outputs import Outputs
+from lightning_ctc.correction.dense import undoes_balance
+from lightning_ctc.tasks.multilabel import Multilabel
 from tests.capture.steps import Stepping, in_order
 from tests.helpers import assert_same_weights, fit
 from tests.tasks.dense import label_sets, pictures, pixel_net, sentences, token_net, unlabelled
@@ -120,6 +123,30 @@ def test_each_label_has_its_own_frequency():
     assert adapt.diagnosis.shift == "balance" and adapt.state_dict()["recipe"]["losses"] == []
     assert_finds(adapt, y.mean(0))
     torch.testing.assert_close(model.net.eval()(x).sigmoid().mean(0), adapt.target_prior, atol=0.01, rtol=0)
+
+
+def test_a_small_target_with_other_frequencies_does_not_get_the_sources_through_batch_norm():
+    source, (x, y) = label_sets([0.2] * 3, 800, noise=1.5), label_sets([0.7, 0.6, 0.7], 60, noise=1.5, seed=3)
+    model, plain = labeller(), labeller()
+    adapt = train(model, source, (x,), batch_size=100, steps=80)
+    fit(plain, source=in_order(source, 100), max_steps=80)
+    adapted, usual = (((m.net.eval()(x) > 0) == y).float().mean() for m in (model, plain))
+    assert adapted > usual - 0.02
+    assert (adapt.diagnosis.shift, adapt.diagnosis.action) == ("unknown", "watch")
+    assert "pass `prior=`" in adapt.diagnosis.reason
+
+
+@pytest.mark.parametrize(("frequency", "move"), [(0.05, 0.0), (0.8, 0.0), (0.3, 2.0), (0.3, -2.0)])
+def test_standardising_the_logits_is_told_to_undo_either_other_frequencies_or_a_move(frequency, move):
+    def read(share):
+        labels = (torch.rand(1000, 3) < share).float()
+        return Outputs(torch.empty(1000, 0), 4 * labels - 2 + torch.randn(1000, 3), labels, torch.arange(1000))
+
+    source, target = read(0.3), read(frequency)
+    logits = target.logits + move
+    standardised = (logits - logits.mean(0)) / logits.std(0) * source.logits.std(0) + source.logits.mean(0)
+    plain, normalized = (target._replace(logits=x) for x in (logits, standardised))
+    assert undoes_balance(source, plain, normalized, Multilabel(3)) == (move == 0)
 
 
 @pytest.mark.parametrize("task", ["tokens", "labels"])
