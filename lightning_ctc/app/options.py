@@ -150,8 +150,8 @@ def build_parser() -> ArgumentParser:
     add("--weight_decay", type=NonNegativeFloat, default=1e-3)
     add("--checkpoint_every", type=PositiveInt, default=50, help="Steps between checkpoints.")
     add("--seed", type=int, default=0)
-    skipped: set[str | int] = {"target", "batch_size", "task", "head", "forward", "labels", "labelled_target"}
-    skipped |= {"mask", "source_domain", "class_names"}
+    skipped = {"target", "batch_size", "task", "head", "forward", "labels", "labelled_target", "mask"}
+    skipped |= {"source_domain", "class_names"}
     parser.add_class_arguments(DomainAdaptation, "adaptation", skip=skipped, instantiate=False)
     parser.add_class_arguments(lightning.Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults({"trainer.log_every_n_steps": 10})

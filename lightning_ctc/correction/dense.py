@@ -25,12 +25,7 @@ def balance_alone(source: Outputs, target: Outputs, task: Task) -> DensePrior | 
 
 
 def undoes_balance(source: Outputs, plain: Outputs, normalized: Outputs, task: Task) -> bool:
-    """Whether the target's BatchNorm statistics pull the classes away from where the source has them.
-
-    Pixels cannot tell: to a model, pictures that are too dark look just like pictures of background.
-    """
-    if task.has_positions:
-        return False
+    """Whether the target's BatchNorm statistics pull the classes away from where the source has them."""
     before, after = (gap_to_mixture(_as_source(source, task), _scores(x, task)) for x in (plain, normalized))
     return after > before
 

@@ -151,14 +151,19 @@ def _fit_dense(request: Request, reader: Reader, model: nn.Module, config: Confi
 
     normalizes = request.normalizes == "always" or (request.normalizes != "never" and balance is None)
     correction = _normalization(request, reader, config) if normalizes else Correction()
+    # A known prior puts back any change of balance that the statistics undo. Pixels cannot show one: to a model,
+    # pictures that are too dark look just like pictures of background.
+    is_settled = request.normalizes == "always" or isinstance(request.prior, Tensor) or task.has_positions
+    is_in_doubt = correction.statistics and request.has_source and not is_settled
+    # The offsets of a run that only watches may suit the target's statistics alone.
+    changes_model = request.normalizes != "to estimate"
+    if not (request.estimates or is_in_doubt):
+        return correction if changes_model else Correction(), evidence
+
     with corrected(model, correction):
         target = reader.target(task, rows) if plain is None or correction.statistics else plain
     if target is None:
         return Correction(obstacle="no rows"), evidence
-    # The offsets of a run that only watches may suit the target's statistics alone.
-    changes_model = request.normalizes != "to estimate"
-    # A known prior puts back any change of balance that the statistics undo.
-    is_in_doubt = correction.statistics and request.normalizes != "always" and not isinstance(request.prior, Tensor)
     if is_in_doubt and source is not None and plain is not None and undoes_balance(source, plain, target, task):
         target, evidence, changes_model = plain, Evidence(basis="unexplained"), False
     estimate = estimate_dense(source, target, task, request.prior, balance) if request.estimates else Estimate()
